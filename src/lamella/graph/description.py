@@ -1,0 +1,121 @@
+"""What is known about a tensor before it is computed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from lamella.errors import ModelError
+from lamella.sizes import Size, Traced
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[Size, ...]
+DeclaredShape: TypeAlias = tuple[int | str | None, ...]
+
+
+class Kind(StrEnum):
+    TENSOR = "tensor"  # An array.
+    SEQUENCE = "sequence"  # A list of arrays.
+    ABSENT = "absent"  # None: an optional that holds nothing.
+    UNKNOWN = "unknown"  # Only running the layer tells. Its readers are planned after it has run.
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output as its model declares it.
+
+    A size is a number, a name, or None. A `shape` or `dtype` of None is not known in advance.
+    """
+
+    name: str
+    dtype: DType | None
+    shape: DeclaredShape | None
+    kind: Kind = Kind.TENSOR
+    optional: bool = False
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if s is None else s for s in self.shape]
+        text = f"{'any' if self.dtype is None else self.dtype}[{', '.join(map(str, sizes))}]"
+        text = f"sequence of {text}" if self.kind == Kind.SEQUENCE else text
+        return f"optional {text}" if self.optional else text
+
+
+@dataclass(frozen=True, eq=False)
+class TensorDescription:
+    """A tensor's shape and element type during planning, and its value if that is known already.
+
+    A value that depends on input sizes, such as a Shape layer's, is an array of objects.
+    """
+
+    shape: Shape
+    dtype: DType
+    value: Array | None = None
+    kind: Kind = Kind.TENSOR
+
+    @staticmethod
+    def of(value: Any) -> TensorDescription:
+        """The full description of a run-time value."""
+        if value is None:
+            return TensorDescription((), np.dtype(np.void), kind=Kind.ABSENT)
+        if isinstance(value, list):
+            dtype = value[0].dtype if value else np.dtype(np.void)
+            return TensorDescription((), dtype, kind=Kind.SEQUENCE)
+        return TensorDescription(value.shape, value.dtype, value)
+
+    @staticmethod
+    def unknown() -> TensorDescription:
+        """For an output whose size depends on data."""
+        return TensorDescription((), np.dtype(np.void), kind=Kind.UNKNOWN)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def holds_sizes(self) -> bool:
+        """Whether the value is known, but changes with the input sizes."""
+        if self.value is None or self.value.dtype == self.dtype:
+            return False
+        return any(isinstance(element, Traced) for element in self.value.flat)
+
+    def sizes(self) -> list[Size]:
+        """The elements of a short integer tensor that a shape rule reads, possibly traced."""
+        if self.value is None:
+            raise ValueNeeded(self)
+        if self.dtype.kind not in "iu":
+            raise ModelError(f"sizes and axes must be integers, but got {self.dtype}")
+        return list(self.value.ravel().tolist())
+
+    def constant(self) -> Array:
+        """The value as plain numbers. That guards on any traced ones, so prefer `sizes`."""
+        if self.value is None:
+            raise ValueNeeded(self)
+        if self.value.dtype == self.dtype:
+            return self.value
+        return np.array([int(x) for x in self.value.flat], self.dtype).reshape(self.value.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" if self.kind == Kind.TENSOR else self.kind
+
+
+class ValueNeeded(Exception):  # noqa: N818 - a signal to the planner, which users never see.
+    """A shape rule read a value that has not been computed yet."""
+
+    def __init__(self, description: TensorDescription) -> None:
+        self.description = description
+
+
+def element_type(dtype: DTypeLike) -> DType:
+    """A user's spelling of a type as a dtype in native byte order. Strings are objects."""
+    try:
+        result = np.dtype(dtype)
+    except TypeError:
+        raise ModelError(f"{dtype!r} is not an element type; use one such as 'float32'") from None
+    if result.kind in "US":
+        return np.dtype(object)
+    return result if result.isnative else result.newbyteorder("=")

@@ -1,0 +1,162 @@
+"""Describing every tensor of a network for given inputs, and folding what that makes known."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lamella.graph.description import Array, Kind, TensorDescription, ValueNeeded
+from lamella.graph.evaluate import ControlFlow, blamed_on, describe_layer, run_layer
+from lamella.graph.layer import Layer, OutputSlot
+from lamella.graph.network import Network
+from lamella.graph.terminals import Constant, Input, Output, SizeConstant
+from lamella.sizes import Size, Trace, Traced, hint, product, unifier
+
+SHORT = 64  # Elements in the longest tensor that is followed as sizes.
+_MOST_GROWTH = 1 << 16  # Elements by which folding may enlarge a model, per layer.
+
+
+@dataclass
+class Specialised:
+    """A copy of a network in which tensors have descriptions, and shape subgraphs are constants.
+
+    The layers in `deferred` have no descriptions: their sizes depend on data that the others
+    compute. With the values of the inputs in `wanted`, fewer would have to wait.
+    """
+
+    network: Network
+    deferred: set[Layer]
+    wanted: set[int]
+
+
+def specialise(network: Network, inputs: Sequence[TensorDescription]) -> Specialised:
+    """Run the shape rules once, in order. Branches that the inputs decide are inlined."""
+    walk = _Walk()
+    given = [walk.add_input(*entry) for entry in zip(network.inputs, inputs, strict=True)]
+    for output, tensor in zip(network.outputs, walk.inline(network, given), strict=True):
+        walk.result.network.add_clone(output, [tensor])
+    walk.result.network.remove_unused()
+    walk.result.deferred.intersection_update(walk.result.network.layers)
+    return walk.result
+
+
+def unify_sizes(network: Network, trace: Trace) -> None:
+    """Respell the descriptions, so that sizes which the trace holds equal are the `same`."""
+    unify = unifier(trace)
+    for slot in (slot for layer in network for slot in layer.outputs):
+        if slot.description is not None:
+            shape = tuple(map(unify, slot.description.shape))
+            slot.description = replace(slot.description, shape=shape)
+
+
+def fold(
+    layer: Layer, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+) -> list[Array] | None:
+    """A layer's outputs, if they are known before any run and worth keeping."""
+    if not layer.deterministic or any(x.kind != Kind.TENSOR for x in inputs):
+        return None
+    known = [x.value for x in inputs if x.value is not None and not x.holds_sizes]
+    if len(known) < len(inputs):
+        fixed = all(_is_short(x) and x.dtype.kind in "iub" for x in outputs)
+        return layer.fold_sizes(inputs) if fixed else None
+    growth = sum(hint(product(x.shape)) for x in outputs) - sum(x.size for x in known)
+    if growth > _MOST_GROWTH or isinstance(layer, ControlFlow):
+        return None
+    values = run_layer(layer, [x.constant() for x in inputs])
+    return values if all(isinstance(value, np.ndarray) for value in values) else None
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.result = Specialised(Network(), set(), set())
+        self.inputs: list[OutputSlot] = []
+        # For each short tensor that would be known if some inputs' values were: those inputs.
+        self.roots: dict[OutputSlot, frozenset[int]] = {}
+
+    def add_input(self, edge: Input, description: TensorDescription) -> OutputSlot:
+        slot = self.result.network.add_clone(edge, []).outputs[0]
+        slot.description = replace(description, value=None)
+        if _is_short(description) and description.dtype.kind in "iub":
+            self.roots[slot] = frozenset((len(self.inputs),))
+        self.inputs.append(slot)
+        if description.value is None:
+            return slot
+        return self._add_known(description.value, description, slot)
+
+    def inline(self, network: Network, given: Sequence[OutputSlot]) -> list[OutputSlot]:
+        """Add a network's layers, reading `given`, and return the tensors of its outputs."""
+        tensors = {edge.outputs[0]: x for edge, x in zip(network.inputs, given, strict=True)}
+        for layer in network.ordered():
+            if not isinstance(layer, Input | Output):
+                results = self._add(layer, [tensors[source] for source in layer.sources])
+                tensors.update(zip(layer.outputs, results, strict=True))
+        return [tensors[output.sources[0]] for output in network.outputs]
+
+    def _add(self, layer: Layer, sources: list[OutputSlot]) -> list[OutputSlot]:
+        inputs = [source.description for source in sources]
+        ready = [x for x in inputs if x is not None and x.kind != Kind.UNKNOWN]
+        if len(ready) < len(inputs):
+            return self._defer(layer, sources)
+        if isinstance(layer, ControlFlow):
+            try:
+                with blamed_on(layer):
+                    body = layer.choose(ready)
+                if body is not None:
+                    return self.inline(body, sources[1:])
+            except ValueNeeded as needed:
+                self._want(sources, needed)
+        try:
+            outputs = describe_layer(layer, ready)
+        except ValueNeeded as needed:
+            self._want(sources, needed)
+            return self._defer(layer, sources)
+
+        values = None if isinstance(layer, Constant) else fold(layer, ready, outputs)
+        if values is not None:
+            return list(map(self._add_known, values, outputs, layer.outputs))
+        slots = self.result.network.add_clone(layer, sources).outputs
+        unknown = [source for source in sources if source.described.value is None]
+        for slot, description in zip(slots, outputs, strict=True):
+            slot.description = description
+            if _is_short(description) and all(source in self.roots for source in unknown):
+                self.roots[slot] = frozenset().union(*(self.roots[source] for source in unknown))
+        return slots
+
+    def _add_known(self, value: Array, like: TensorDescription, old: OutputSlot) -> OutputSlot:
+        value = np.asarray(value)
+        layer: Layer
+        if like.dtype.kind in "iub" and value.dtype.hasobject:
+            traced = any(isinstance(element, Traced) for element in value.flat)
+            layer = (
+                SizeConstant(value, like.dtype) if traced else Constant(value.astype(like.dtype))
+            )
+        else:
+            layer = Constant(value)
+        layer.name, layer.origins = old.layer.name, old.layer.origins
+        slot = self.result.network.add(layer).outputs[0]
+        slot.name, slot.description = old.name, layer.describe([])[0]
+        return slot
+
+    def _defer(self, layer: Layer, sources: list[OutputSlot]) -> list[OutputSlot]:
+        twin = self.result.network.add_clone(layer, sources)
+        self.result.deferred.add(twin)
+        for slot in twin.outputs:
+            slot.description = None
+        return twin.outputs
+
+    def _want(self, sources: list[OutputSlot], needed: ValueNeeded) -> None:
+        for source in _needed_sources(sources, needed):
+            if isinstance(source.layer, Input):
+                self.result.wanted.add(self.inputs.index(source))
+            else:
+                self.result.wanted |= self.roots.get(source, frozenset())
+
+
+def _needed_sources(sources: list[OutputSlot], needed: ValueNeeded) -> Iterator[OutputSlot]:
+    return (source for source in sources if source.description is needed.description)
+
+
+def _is_short(description: TensorDescription) -> bool:
+    shape: Sequence[Size] = description.shape
+    fixed = description.kind == Kind.TENSOR and not any(isinstance(s, Traced) for s in shape)
+    return fixed and product(shape) <= SHORT

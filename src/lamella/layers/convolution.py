@@ -1,0 +1,64 @@
+"""Convolution over one or more spatial axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella.graph import Array, TensorDescription
+from lamella.layers.rules import common_type, require, require_shape, working_type
+from lamella.layers.window import Windowed
+from lamella.sizes import Size, product, require_equal
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Windowed):
+    """Inputs: data, weights [filters, channels / groups, *window] and, optionally, a bias.
+
+    The weights have this order whatever the data's layout is.
+    """
+
+    groups: int = 1
+
+    arity = (2, 3)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        x, weights, *bias = inputs
+        dtype = common_type(inputs, "fi")
+        require(x.rank == weights.rank >= 3, "data and weights must have one rank, of 3 or more")
+        filters, depth, *window = map(int, weights.shape)
+        batch, channels, _ = self.layout.separate(x.shape)
+        require(
+            isinstance(self.groups, int | np.integer)
+            and self.groups > 0
+            and filters % self.groups == 0,
+            f"groups is {self.groups!r}, which does not divide the {filters} filters",
+        )
+        require(
+            require_equal(channels, depth * self.groups),
+            f"the weights expect {depth * self.groups} input channels, but got {channels}",
+        )
+        if bias:
+            require_shape(bias[0].shape, [filters], "the bias")
+        spatial = [axis.output for axis in self.geometry(x.shape, window)]
+        return [TensorDescription(self.layout.arrange(batch, filters, spatial), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, weights, *bias = (a.astype(working_type(a.dtype), copy=False) for a in inputs)
+        filters, depth, *window = weights.shape
+        axes = self.geometry(x.shape, window)
+        shape = (len(x), *(int(axis.output) for axis in axes), filters)
+        pixels, per_group = int(product(shape[:-1])), filters // self.groups
+        matrices = weights.reshape(self.groups, per_group, depth, int(product(window))).T
+        sums = np.zeros((self.groups, pixels, per_group), x.dtype)
+        for tap, matrix in zip(self.taps(x, axes, 0), matrices, strict=True):
+            rows = tap.reshape(pixels, self.groups, depth).swapaxes(0, 1)
+            matrix_by_group = np.ascontiguousarray(matrix.transpose(2, 0, 1))
+            sums += rows * matrix_by_group if depth == 1 else rows @ matrix_by_group
+        y = sums.swapaxes(0, 1).reshape(shape) + (bias[0] if bias else 0)
+        return [self.from_channels_last(y).astype(inputs[0].dtype, copy=False)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return 2 * product(outputs[0].shape) * product(inputs[1].shape[1:])

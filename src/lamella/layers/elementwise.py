@@ -1,0 +1,190 @@
+"""Layers whose every output element depends only on the inputs' elements at the same place."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
+
+import numpy as np
+
+from lamella import formula as f
+from lamella import sizes
+from lamella.formula.evaluate import compute
+from lamella.formula.expression import Expression, Load, Tensor, apply
+from lamella.formula.operations import OPERATIONS
+from lamella.graph import Array, Kind, Layer, TensorDescription
+from lamella.layers.rules import broadcast, broadcast_shapes, require
+from lamella.sizes import Size
+
+
+class Pointwise(Layer):
+    """The base of elementwise layers. Inputs broadcast, and `expression` gives all else."""
+
+    def expression(self, *values: Expression) -> Expression:
+        """One output element, from the inputs' elements."""
+        raise NotImplementedError
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require(all(x.kind == Kind.TENSOR for x in inputs), "the inputs must be tensors")
+        dtype = self.expression(*_placeholders(inputs)).dtype
+        return [TensorDescription(broadcast_shapes(x.shape for x in inputs), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        values = _placeholders(inputs)
+        result = compute(self.expression(*values), dict(zip(values, inputs, strict=True)))
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        return [result if result.shape == shape else np.broadcast_to(result, shape)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (output,) = self.describe(described)
+        operands = [broadcast(x, output.shape) for x in inputs]
+        return [
+            Tensor(output.shape, output.dtype, lambda i: self.expression(*(x[i] for x in operands)))
+        ]
+
+
+class Operation(StrEnum):
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    FLOOR_DIVIDE = auto()
+    MODULO = auto()
+    REMAINDER = auto()
+    POWER = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
+    NEGATE = auto()
+    ABS = auto()
+    SIGN = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    RECIPROCAL = auto()
+    EXP = auto()
+    LOG = auto()
+    ERF = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    SINH = auto()
+    COSH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    EQUAL = auto()
+    NOT_EQUAL = auto()
+    LESS = auto()
+    LESS_EQUAL = auto()
+    GREATER = auto()
+    GREATER_EQUAL = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()
+    WHERE = auto()
+
+
+_CHAINED = {"add", "multiply", "minimum", "maximum"}
+
+_DERIVED: dict[str, tuple[int, Callable[..., Expression]]] = {
+    "rsqrt": (1, lambda x: 1 / f.sqrt(x)),
+    "reciprocal": (1, lambda x: 1 / x),
+    "not_equal": (2, lambda a, b: ~f.equal(a, b)),
+    "greater": (2, operator.gt),
+    "greater_equal": (2, operator.ge),
+}
+
+
+def _truncating_divide(a: Size, b: Size) -> Size:
+    return 0 if b == 0 else a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": lambda *terms: sum(terms),
+    "subtract": operator.sub,
+    "multiply": lambda *factors: sizes.product(factors),
+    "divide": _truncating_divide,
+    "floor_divide": lambda a, b: 0 if b == 0 else a // b,
+    "modulo": lambda a, b: 0 if b == 0 else a % b,
+    "remainder": lambda a, b: 0 if b == 0 else a - _truncating_divide(a, b) * b,
+    "minimum": lambda *values: functools.reduce(sizes.minimum, values),
+    "maximum": lambda *values: functools.reduce(sizes.maximum, values),
+    "negate": operator.neg,
+    "abs": abs,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "where": lambda condition, a, b: a if condition else b,
+}
+
+
+@dataclass(eq=False)
+class Elementwise(Pointwise):
+    """Arithmetic, comparison and logic on inputs of one type.
+
+    Add, multiply, minimum and maximum take any number of inputs. "where" takes a condition and
+    two values. Integer "divide" truncates; "modulo" has the divisor's sign, "remainder" the
+    dividend's.
+    """
+
+    operation: Operation
+
+    arity = (1, None)
+
+    def expression(self, *values: Expression) -> Expression:
+        name = str(self.operation)
+        if name in _CHAINED:
+            return functools.reduce(lambda a, b: apply(name, a, b), values)
+        count, build = _DERIVED.get(name) or (
+            OPERATIONS[name].arity,
+            functools.partial(apply, name),
+        )
+        require(len(values) == count, f"{name} takes {count} inputs, but got {len(values)}")
+        return build(*values)
+
+    def fold_sizes(self, inputs: Sequence[TensorDescription]) -> list[Array] | None:
+        values = [x.value.astype(object) for x in inputs if x.value is not None]
+        if self.operation not in _ON_SIZES or len(values) < len(inputs):
+            return None
+        result = np.empty(np.broadcast_shapes(*(value.shape for value in values)), object)
+        for place in np.ndindex(result.shape):
+            operands = (np.broadcast_to(value, result.shape)[place] for value in values)
+            result[place] = _ON_SIZES[self.operation](*operands)
+        return [result]
+
+
+@dataclass(eq=False)
+class Formula(Pointwise):
+    """A user's own elementwise function, written with `lamella.formula`.
+
+    `Formula(lambda x: x * formula.tanh(formula.softplus(x)))` runs as generated code, fused into
+    the layer before it.
+    """
+
+    function: Callable[..., Expression]
+
+    arity = (1, None)
+
+    def expression(self, *values: Expression) -> Expression:
+        result = self.function(*values)
+        require(isinstance(result, Expression), f"the function returned {result!r}, not a formula")
+        return result
+
+
+def _placeholders(inputs: Sequence[TensorDescription | Array]) -> list[Expression]:
+    return [Load(x.dtype, index, ()) for index, x in enumerate(inputs)]

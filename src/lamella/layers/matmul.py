@@ -1,0 +1,41 @@
+"""Matrix products, dense layers among them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.rules import broadcast_shapes, common_type, require, require_shape, working_type
+from lamella.sizes import Size, product, require_equal
+
+
+@dataclass(eq=False)
+class MatMul(Layer):
+    """`a @ b` by NumPy's rules, plus an optional third input: a bias with one value a column."""
+
+    arity = (2, 3)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        a, b, *bias = inputs
+        dtype = common_type(inputs, "fi")
+        require(a.rank > 0 and b.rank > 0, "a matrix product cannot take a scalar")
+        depth, columns = (b.shape[-2], b.shape[-1:]) if b.rank > 1 else (b.shape[0], ())
+        require(
+            require_equal(a.shape[-1], depth),
+            f"the first input has {a.shape[-1]} columns, but the second has {depth} rows",
+        )
+        if bias:
+            require_shape(bias[0].shape, columns, "the bias")
+        batch = broadcast_shapes((a.shape[:-2], b.shape[:-2]))
+        return [TensorDescription((*batch, *a.shape[-2:-1], *columns), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        a, b, *bias = (x.astype(working_type(x.dtype), copy=False) for x in inputs)
+        y = np.asarray(a @ b + bias[0] if bias else a @ b)
+        return [y.astype(inputs[0].dtype, copy=False)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return 2 * product(outputs[0].shape) * inputs[0].shape[-1]

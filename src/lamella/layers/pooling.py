@@ -1,0 +1,121 @@
+"""Max, average and blended pooling."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.formula.expression import Expression, Tensor
+from lamella.formula.functions import reduce
+from lamella.formula.operations import identity
+from lamella.graph import Array, TensorDescription
+from lamella.layers.rules import common_type, require, working_type
+from lamella.layers.window import PerAxis, WindowAxis, Windowed
+from lamella.sizes import Size, product
+
+
+class PoolingKind(StrEnum):
+    MAX = auto()
+    AVERAGE = auto()
+    MAX_AVERAGE_BLEND = auto()
+
+
+@dataclass(eq=False)
+class Pooling(Windowed):
+    """The maximum or the average of each window, or `(1 - blend_factor) * max + blend * average`.
+
+    An average divides by the taps that fall on the input or, if `average_count_excludes_padding`
+    is off, on the input and its padding. Taps that rounding up pushes past the padding never
+    count, and a window with no taps to count averages to zero.
+    """
+
+    kind: PoolingKind
+    window: PerAxis
+    blend_factor: float = 0.0
+    average_count_excludes_padding: bool = True
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs, "fi" if self.kind == PoolingKind.MAX else "f")
+        require(0 <= self.blend_factor <= 1, f"blend_factor {self.blend_factor} is not in [0, 1]")
+        spatial = [axis.output for axis in self.geometry(inputs[0].shape, self.window)]
+        batch, channels, _ = self.layout.separate(inputs[0].shape)
+        return [TensorDescription(self.layout.arrange(batch, channels, spatial), dtype)]
+
+    def counted(self, axis: WindowAxis) -> tuple[Size, Size]:
+        """The range of input positions along an axis whose taps an average counts."""
+        if self.average_count_excludes_padding:
+            return 0, axis.size
+        return -axis.pre, axis.size + axis.post
+
+    @property
+    def average_share(self) -> float:
+        shares = {PoolingKind.MAX: 0.0, PoolingKind.AVERAGE: 1.0}
+        return shares.get(self.kind, float(self.blend_factor))
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x = inputs[0].astype(working_type(inputs[0].dtype), copy=False)
+        axes, share = self.geometry(x.shape, self.window), self.average_share
+        parts = []
+        if share < 1:
+            top = functools.reduce(np.maximum, self.taps(x, axes, identity("maximum", x.dtype)))
+            parts.append(top * (1 - share) if share else top)
+        if share > 0:
+            counts = functools.reduce(np.multiply.outer, map(self._counts, axes))
+            total = functools.reduce(np.add, self.taps(x, axes, 0))
+            parts.append(total / np.maximum(counts, 1)[..., None].astype(x.dtype) * share)
+        y = functools.reduce(np.add, parts)
+        return [self.from_channels_last(y).astype(inputs[0].dtype, copy=False)]
+
+    def _counts(self, axis: WindowAxis) -> Array:
+        starts = np.arange(int(axis.output)) * axis.stride - int(axis.pre)
+        places = starts[:, None] + np.arange(axis.window) * axis.dilation
+        low, high = map(int, self.counted(axis))
+        counts: Array = ((places >= low) & (places < high)).sum(axis=1)
+        return counts
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (x,), (output,) = inputs, self.describe(described)
+        axes, share = self.geometry(x.shape, self.window), self.average_share
+        if any(axis.size == 0 for axis in axes):
+            return None
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            batch, channel, pixel = self.layout.separate(indices)
+
+            def places(tap: tuple[Expression, ...]) -> list[tuple[Expression, WindowAxis]]:
+                triples = zip(pixel, tap, axes, strict=True)
+                return [(o * a.stride - a.pre + t * a.dilation, a) for o, t, a in triples]
+
+            def read(tap: tuple[Expression, ...], fill: float) -> Expression:
+                clamped = [f.clip(place, 0, axis.size - 1) for place, axis in places(tap)]
+                inside = _within([(place, 0, axis.size) for place, axis in places(tap)])
+                return f.where(inside, x[self.layout.arrange(batch, channel, clamped)], fill)
+
+            def count(tap: tuple[Expression, ...]) -> Expression:
+                return f.cast(_within([(p, *self.counted(a)) for p, a in places(tap)]), x.dtype)
+
+            window = [axis.window for axis in axes]
+            top = reduce("maximum", window, lambda tap: read(tap, identity("maximum", x.dtype)))
+            if share == 0:
+                return top
+            total = reduce("add", window, lambda tap: read(tap, 0))
+            average = total / f.maximum(reduce("add", window, count), 1)
+            return average if share == 1 else top * (1 - share) + average * share
+
+        return [Tensor(output.shape, output.dtype, element)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        taps = product(axis.window for axis in self.geometry(inputs[0].shape, self.window))
+        return product(outputs[0].shape) * taps
+
+
+def _within(ranges: Sequence[tuple[Expression, Size, Size]]) -> Expression:
+    tests = ((place >= low) & (place < high) for place, low, high in ranges)
+    return functools.reduce(Expression.__and__, tests)

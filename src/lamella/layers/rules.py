@@ -1,0 +1,76 @@
+"""Pieces of shape rules and formulas that several families of layers share."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lamella.errors import ModelError
+from lamella.formula.expression import Expression, Tensor
+from lamella.formula.operations import kind_of
+from lamella.graph import DType, Kind, Shape, TensorDescription
+from lamella.sizes import Size, hint, require_equal, same
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelError(problem)
+
+
+def require_shape(actual: Shape, expected: Sequence[Size], what: str) -> None:
+    matches = len(actual) == len(expected) and all(map(require_equal, actual, expected))
+    require(matches, f"{what} must have the shape {list(expected)}, but got {list(actual)}")
+
+
+def common_type(inputs: Sequence[TensorDescription], kinds: str = "fibs") -> DType:
+    """The one element type of these tensors, which must be of one of the `kinds` of `kind_of`."""
+    require(all(x.kind == Kind.TENSOR for x in inputs), "the inputs must be tensors")
+    dtype = inputs[0].dtype
+    require(all(x.dtype == dtype for x in inputs), "the inputs must be of one type; add a Cast")
+    require(kind_of(dtype) in kinds, f"{dtype} values are not allowed; add a Cast")
+    return dtype
+
+
+def working_type(dtype: DType) -> DType:
+    """The type to compute in: float32 in place of the narrower floats."""
+    return np.dtype(np.float32) if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype
+
+
+def positive_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
+    shapes = list(shapes)
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            result[axis] = _broadcast_size(result[axis], size)
+    return tuple(result)
+
+
+def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
+    """A tensor repeated along the axes where it has one element, or none."""
+    skipped = len(shape) - len(tensor.shape)
+    # The shape rule has guarded on each of these cases already.
+    repeats = [
+        same(own, 1) or hint(own) == 1 != hint(size)
+        for own, size in zip(tensor.shape, shape[skipped:], strict=True)
+    ]
+
+    def element(indices: tuple[Expression, ...]) -> Expression:
+        pairs = zip(indices[skipped:], repeats, strict=True)
+        return tensor[[0 if repeat else index for index, repeat in pairs]]
+
+    return Tensor(shape, tensor.dtype, element)
+
+
+def _broadcast_size(a: Size, b: Size) -> Size:
+    if same(a, 1) or same(b, 1):
+        return b if same(a, 1) else a
+    if hint(a) != hint(b):
+        for one, other in ((a, b), (b, a)):
+            if hint(one) == 1 and one == 1:
+                return other
+    require(require_equal(a, b), f"the sizes {a} and {b} do not broadcast: neither is 1")
+    return b if isinstance(b, int) else a

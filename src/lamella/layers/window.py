@@ -1,0 +1,129 @@
+"""The geometry of a window that slides over spatial axes, for convolution and pooling."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from lamella.graph import Array, Layer, Shape
+from lamella.layers.rules import require
+from lamella.sizes import Size, ceil_divide, hint, maximum, minimum
+
+PerAxis: TypeAlias = int | Sequence[int]  # One number stands for every spatial axis.
+Item = TypeVar("Item")
+
+
+class PaddingMode(StrEnum):
+    EXPLICIT_ROUND_DOWN = auto()
+    EXPLICIT_ROUND_UP = auto()
+    SAME_UPPER = auto()
+    SAME_LOWER = auto()
+    # As the explicit modes, but a last window that starts past the input is dropped.
+    CAFFE_ROUND_DOWN = auto()
+    CAFFE_ROUND_UP = auto()
+
+
+class Layout(StrEnum):
+    """Whether channels come before the spatial axes, however many there are, or after them."""
+
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+    def separate(self, axes: Sequence[Item]) -> tuple[Item, Item, tuple[Item, ...]]:
+        """One item an axis, as batch, channels and the spatial ones."""
+        if self == Layout.NCHW:
+            return axes[0], axes[1], tuple(axes[2:])
+        return axes[0], axes[-1], tuple(axes[1:-1])
+
+    def arrange(self, batch: Item, channels: Item, spatial: Sequence[Item]) -> tuple[Item, ...]:
+        return (batch, channels, *spatial) if self == Layout.NCHW else (batch, *spatial, channels)
+
+
+class WindowAxis(NamedTuple):
+    """Along one axis, tap `t` of output `o` reads input `o * stride - pre + t * dilation`."""
+
+    size: Size
+    window: int
+    stride: int
+    dilation: int
+    pre: Size
+    post: Size
+    output: Size
+
+    @property
+    def reach(self) -> Size:
+        """The length of padded input that the windows cover."""
+        return (self.output - 1) * self.stride + (self.window - 1) * self.dilation + 1
+
+
+@dataclass(eq=False, kw_only=True)
+class Windowed(Layer):
+    """The attributes that place a window. The "same" modes ignore the explicit padding."""
+
+    stride: PerAxis = 1
+    dilation: PerAxis = 1
+    pre_padding: PerAxis = 0
+    post_padding: PerAxis = 0
+    padding_mode: PaddingMode = PaddingMode.EXPLICIT_ROUND_DOWN
+    layout: Layout = Layout.NCHW
+
+    def geometry(self, shape: Shape, window: PerAxis) -> list[WindowAxis]:
+        """The window's place along each spatial axis of an input of this shape."""
+        require(len(shape) >= 3, "the input needs a batch, a channel and a spatial axis")
+        spatial = self.layout.separate(shape)[2]
+        columns = (
+            per_axis(window, len(spatial), "window", least=1),
+            per_axis(self.stride, len(spatial), "stride", least=1),
+            per_axis(self.dilation, len(spatial), "dilation", least=1),
+            per_axis(self.pre_padding, len(spatial), "pre_padding", least=0),
+            per_axis(self.post_padding, len(spatial), "post_padding", least=0),
+        )
+        return [self._place(*row) for row in zip(spatial, *columns, strict=True)]
+
+    def _place(
+        self, size: Size, window: int, stride: int, dilation: int, pre: Size, post: Size
+    ) -> WindowAxis:
+        mode, span = self.padding_mode, (window - 1) * dilation + 1
+        if mode in (PaddingMode.SAME_UPPER, PaddingMode.SAME_LOWER):
+            output = ceil_divide(size, stride)
+            total = maximum((output - 1) * stride + span - size, 0)
+            pre = total // 2 if mode == PaddingMode.SAME_UPPER else total - total // 2
+            return WindowAxis(size, window, stride, dilation, pre, total - pre, output)
+        room = size + pre + post - span
+        up = mode in (PaddingMode.EXPLICIT_ROUND_UP, PaddingMode.CAFFE_ROUND_UP)
+        output = (ceil_divide(room, stride) if up else room // stride) + 1
+        if mode in (PaddingMode.CAFFE_ROUND_DOWN, PaddingMode.CAFFE_ROUND_UP):
+            output = minimum(output, maximum(output - 1, ceil_divide(size + pre, stride)))
+        require(
+            output >= minimum(size, 1),
+            f"a window of {span} does not fit an axis of {hint(size)} padded by {pre} and {post}",
+        )
+        return WindowAxis(size, window, stride, dilation, pre, post, output)
+
+    def taps(self, x: Array, axes: Sequence[WindowAxis], fill: float) -> Iterator[Array]:
+        """For each tap in row-major order, what it reads for every output, with channels last."""
+        x = np.moveaxis(x, 1, -1) if self.layout == Layout.NCHW else x
+        widths = [(int(a.pre), max(int(a.reach - a.pre - a.size), 0)) for a in axes]
+        x = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=np.array(fill).astype(x.dtype))
+        for tap in itertools.product(*(range(axis.window) for axis in axes)):
+            reads = (
+                slice(t * a.dilation, t * a.dilation + a.output * a.stride, a.stride)
+                for t, a in zip(tap, axes, strict=True)
+            )
+            yield x[(slice(None), *reads)]
+
+    def from_channels_last(self, y: Array) -> Array:
+        return np.moveaxis(y, -1, 1) if self.layout == Layout.NCHW else y
+
+
+def per_axis(value: PerAxis, rank: int, name: str, *, least: int) -> tuple[int, ...]:
+    values = tuple(value) if np.ndim(value) else (value,) * rank  # type: ignore[arg-type]
+    valid = all(isinstance(v, int | np.integer) and v >= least for v in values)
+    require(
+        valid and len(values) == rank,
+        f"{name} must be {rank} whole numbers of at least {least}, but is {value!r}",
+    )
+    return tuple(int(v) for v in values)  # type: ignore[arg-type]
