@@ -1,0 +1,94 @@
+"""The questions that rewrites ask about a layer's surroundings, and the edits that they share."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lamella.graph import Array, Kind, Layer, OutputSlot, Shape, constant_value
+from lamella.graph.editing import Edit
+from lamella.layers import Elementwise
+from lamella.optimizer.rewrite import expect
+from lamella.sizes import Size, same
+
+
+def shape_of(tensor: OutputSlot) -> Shape | None:
+    """The shape, if it is known. Before specialising, only a constant's is."""
+    value, description = constant_value(tensor), tensor.description
+    if value is not None:
+        return value.shape
+    return description.shape if description and description.kind == Kind.TENSOR else None
+
+
+def is_described(layer: Layer) -> bool:
+    """Whether every tensor that the layer reads or writes has a description with a shape."""
+    descriptions = (slot.description for slot in (*layer.outputs, *layer.sources))
+    return all(x is not None and x.kind == Kind.TENSOR for x in descriptions)
+
+
+def same_shape(a: Sequence[Size] | None, b: Sequence[Size] | None) -> bool:
+    """Whether two shapes are known, and equal at every input size."""
+    return a is not None and b is not None and len(a) == len(b) and all(map(same, a, b))
+
+
+def sole_reader(tensor: OutputSlot) -> Layer | None:
+    """The one layer that reads the tensor, if it reads it once and nothing else does."""
+    return tensor.readers[0].layer if tensor.reader_count == 1 else None
+
+
+def operands(layer: Layer | None, operation: str, count: int = 2) -> list[OutputSlot]:
+    """The inputs of an Elementwise layer of this operation. Any other layer gives none."""
+    if isinstance(layer, Elementwise) and layer.operation == operation:
+        return layer.sources if len(layer.inputs) == count else []
+    return []
+
+
+def other_operand(layer: Layer | None, operation: str, one: OutputSlot) -> OutputSlot | None:
+    """What a two-input layer of this operation combines `one` with."""
+    pair = operands(layer, operation)
+    return pair[pair[0] is one] if one in pair else None
+
+
+def number(tensor: OutputSlot) -> float | None:
+    """The value of a constant of one element, of whatever rank."""
+    value = constant_value(tensor)
+    if value is None or value.size != 1 or value.dtype.kind not in "fiu":
+        return None
+    return float(value.item())
+
+
+def is_filled(tensor: OutputSlot, element: float) -> bool:
+    """Whether the tensor is a constant that holds nothing but this number."""
+    value = constant_value(tensor)
+    if value is None or value.dtype.kind not in "fiu" or not value.size:
+        return False
+    return bool(value.flat[0] == element and (value == element).all())
+
+
+def expect_private(inner: Iterable[Layer], last: Layer) -> None:
+    """Decline if a pattern's inner results are read from outside: they would be computed twice."""
+    members = {*inner, last}
+    for slot in (slot for layer in members - {last} for slot in layer.outputs):
+        few = slot.reader_count <= len(members)
+        expect(
+            few and all(reader.layer in members for reader in slot.readers),
+            f"{slot.layer.label} has a reader outside the pattern",
+        )
+
+
+def frozen(array: Array) -> Array:
+    """Mark a newly computed array as read-only, so that a Constant keeps it without a copy."""
+    array = np.asarray(array)
+    array.flags.writeable = False
+    return array
+
+
+def finish(edit: Edit, old: OutputSlot, new: OutputSlot) -> bool:
+    """Put a new layer's output in the place of `old`.
+
+    It takes over the description, as one shape has many spellings in traced sizes, and those of
+    later layers were derived from this one.
+    """
+    if old.description is not None and new.layer.inputs:
+        new.description = old.description
+    edit.replace(old, new)
+    return True

@@ -1,0 +1,68 @@
+"""What a rewrite is, and the sweep that applies rewrites to a network."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from lamella import debug
+from lamella.graph import Layer, Network
+
+Found = TypeVar("Found")
+
+
+class Declined(Exception):  # noqa: N818 - an answer, which users never see.
+    """A rewrite met its pattern, but may not act on it. The message says why."""
+
+
+class Rewrite(NamedTuple):
+    """A function that is tried on each layer of the `anchors` types.
+
+    It returns True if it changed the network, and False if nothing there resembles its pattern.
+    For a near miss it raises Declined, and must do so before its first edit.
+    """
+
+    function: Callable[[Any], bool]
+    anchors: tuple[type[Layer], ...]
+
+
+def rewrite(*anchors: type[Layer]) -> Callable[[Callable[[Any], bool]], Rewrite]:
+    return lambda function: Rewrite(function, anchors)
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Declined(otherwise)
+
+
+def need(found: Found | None, otherwise: str) -> Found:
+    if found is None:
+        raise Declined(otherwise)
+    return found
+
+
+class Rewriter:
+    """Applies rewrites to one network, and numbers them so that a bad one can be found."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.applied = 0
+        self._verbose = debug.enabled(debug.Level.REWRITES)
+
+    def sweep(self, *rewrites: Rewrite) -> None:
+        """Visit each layer once, after those that it reads. New layers wait for the next sweep."""
+        for layer, (function, anchors) in itertools.product(self.network.ordered(), rewrites):
+            if isinstance(layer, anchors) and layer.network is self.network:
+                try:
+                    if function(layer):
+                        self.record(function.__name__, layer)
+                except Declined as reason:
+                    self._log(f"  {function.__name__} declined {layer.label}: {reason}")
+
+    def record(self, name: str, layer: Layer) -> None:
+        self.applied += 1
+        if self._verbose:
+            self._log(f"rewrite {self.applied}: {name} at {layer.label}")
+
+    def _log(self, message: str) -> None:
+        if self._verbose:
+            debug.log(debug.Level.REWRITES, message)
