@@ -1,0 +1,30 @@
+"""Settings that every test shares."""
+
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any test module is imported: the oracles otherwise send usage data.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["CI"] = "true"
+
+# The same examples on every run, and no deadline, since a first example may compile kernels.
+settings.register_profile(
+    "lamella",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    print_blob=True,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("lamella")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Give the run an empty kernel cache, so that it neither trusts nor fills the user's."""
+    cache = tempfile.TemporaryDirectory(prefix="lamella-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    os.environ["LAMELLA_CACHE_DIR"] = cache.name
