@@ -74,3 +74,14 @@ def _broadcast_size(a: Size, b: Size) -> Size:
                 return other
     require(require_equal(a, b), f"the sizes {a} and {b} do not broadcast: neither is 1")
     return b if isinstance(b, int) else a
+
+
+def require_broadcasts(shape: Shape, target: Shape, what: str) -> None:
+    """Require that `shape` broadcasts to `target`, without enlarging it."""
+
+    def fits(own: Size, size: Size) -> bool:
+        repeats = same(own, 1) or (hint(own) == 1 != hint(size) and own == 1)
+        return repeats or require_equal(own, size)
+
+    matches = len(shape) <= len(target) and all(map(fits, shape[::-1], target[::-1]))
+    require(matches, f"{what} must broadcast to {list(target)}, but has the shape {list(shape)}")

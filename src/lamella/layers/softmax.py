@@ -1,0 +1,59 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.formula.expression import Expression, Tensor
+from lamella.formula.functions import reduce
+from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.rules import common_type, positive_axis, working_type
+from lamella.sizes import Size, product
+
+
+@dataclass(eq=False)
+class Softmax(Layer):
+    """`exp(x) / sum(exp(x))` along one axis, or its logarithm. A row of only -inf gives NaN."""
+
+    axis: int = -1
+    log: bool = False
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs, "f")
+        positive_axis(self.axis, inputs[0].rank)
+        return [TensorDescription(inputs[0].shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        (x,) = inputs
+        shifted = x.astype(working_type(x.dtype), copy=False)
+        shifted = shifted - shifted.max(self.axis, keepdims=True, initial=-np.inf)
+        powers = np.exp(shifted)
+        total = powers.sum(self.axis, keepdims=True)
+        y = shifted - np.log(total) if self.log else powers / total
+        return [y.astype(x.dtype, copy=False)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (x,) = inputs
+        axis = positive_axis(self.axis, len(x.shape))
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            def row(place: tuple[Expression, ...]) -> Expression:
+                value = x[(*indices[:axis], *place, *indices[axis + 1 :])]
+                return f.cast(value, working_type(x.dtype))
+
+            top = reduce("maximum", [x.shape[axis]], row)
+            total = reduce("add", [x.shape[axis]], lambda place: f.exp(row(place) - top))
+            shifted = row((indices[axis],)) - top
+            y = shifted - f.log(total) if self.log else f.exp(shifted) * (1 / total)
+            return f.cast(y, x.dtype)
+
+        return [Tensor(x.shape, x.dtype, element)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return 5 * product(outputs[0].shape)
