@@ -30,6 +30,13 @@ def common_type(inputs: Sequence[TensorDescription], kinds: str = "fibs") -> DTy
     return dtype
 
 
+def require_scalar(x: TensorDescription, kinds: str, what: str) -> None:
+    """One element of one of the `kinds`, at any rank: exporters often write a scalar as [1]."""
+    single = x.kind == Kind.TENSOR and all(require_equal(size, 1) for size in x.shape)
+    wanted = " or ".join({"f": "float", "i": "integer", "b": "bool"}[kind] for kind in kinds)
+    require(single and kind_of(x.dtype) in kinds, f"{what} must be one {wanted}, but is {x}")
+
+
 def working_type(dtype: DType) -> DType:
     """The type to compute in: float32 in place of the narrower floats."""
     return np.dtype(np.float32) if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype

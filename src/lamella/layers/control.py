@@ -1,0 +1,181 @@
+"""Branches and loops.
+
+A body reads nothing but its own inputs. The outer tensors that it uses, its *captures*, are the
+last inputs of both the layer and the body.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lamella.errors import InputError, LamellaError
+from lamella.graph import Array, Call, ControlFlow, Kind, Network, TensorDescription, bodies_of
+from lamella.graph.specialise import specialise
+from lamella.layers.rules import positive_axis, require, require_scalar
+
+
+class _WithBodies(ControlFlow):
+    @property
+    def deterministic(self) -> bool:
+        return all(layer.deterministic for body in bodies_of(self).values() for layer in body)
+
+
+@dataclass(eq=False)
+class If(_WithBodies):
+    """Inputs: a condition of one element, then the captures. Both branches take all captures."""
+
+    then_body: Network
+    else_body: Network
+
+    arity = (1, None)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.then_body.outputs)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require_scalar(inputs[0], "b", "the condition")
+        for body in (self.then_body, self.else_body):
+            _require_inputs(body, len(inputs) - 1)
+        counts = len(self.then_body.outputs), len(self.else_body.outputs)
+        require(
+            counts[0] == counts[1],
+            f"the branches must give equally many outputs, but give {counts[0]} and {counts[1]}",
+        )
+        return super().describe(inputs)
+
+    def choose(self, inputs: Sequence[TensorDescription]) -> Network:
+        self.describe(inputs)
+        return self.then_body if inputs[0].constant().item() else self.else_body
+
+    def execute(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        return call(self.then_body if inputs[0].item() else self.else_body, inputs[1:])
+
+
+@dataclass(eq=False)
+class Loop(_WithBodies):
+    """Inputs: the most trips, a condition, the `carried` values, then the captures.
+
+    The body takes the trip's number in place of the first. It gives the next condition, the next
+    carried values, and any more tensors. The layer gives the last carried values, and then each
+    of those tensors stacked over the trips, along its entry in `stack_axes` or else axis 0.
+    """
+
+    body: Network
+    carried: int = 0
+    stack_axes: Sequence[int] = ()
+
+    arity = (2, None)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.body.outputs) - 1
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require_scalar(inputs[0], "i", "the trip count")
+        require_scalar(inputs[1], "b", "the condition")
+        _require_inputs(self.body, len(inputs))
+        require(
+            0 <= self.carried <= min(len(inputs) - 2, self.output_count),
+            f"the body must take and give a condition and {self.carried} carried values",
+        )
+        stacks = self.output_count - self.carried
+        require(len(self.stack_axes) in (0, stacks), f"stack_axes must have {stacks} entries")
+        return super().describe(inputs)
+
+    def execute(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        end = 2 + self.carried
+        most, proceed = inputs[0].item(), inputs[1].reshape(())
+        carried, captures = inputs[2:end], inputs[end:]
+        trips: list[list[Any]] = []
+        count = 0
+        while count < most and proceed:
+            proceed, *rest = call(
+                self.body, [np.array(count, np.int64), proceed, *carried, *captures]
+            )
+            require_scalar(TensorDescription.of(proceed), "b", "the condition that the body gives")
+            proceed, carried, count = proceed.reshape(()), rest[: self.carried], count + 1
+            if len(rest) > self.carried:
+                trips.append(rest[self.carried :])
+        stacks = map(_stack, zip(*trips, strict=True)) if count else self._empty_stacks(inputs)
+        return [*carried, *(self._placed(index, stack) for index, stack in enumerate(stacks))]
+
+    def _placed(self, index: int, stack: Array) -> Array:
+        axis = self.stack_axes[index] if self.stack_axes else 0
+        return np.moveaxis(stack, 0, positive_axis(axis, stack.ndim))
+
+    def _empty_stacks(self, inputs: Sequence[Any]) -> list[Array]:
+        """With no trip to look at, ask the body's shape rules, and failing them its hints."""
+        first = [np.array(0, np.int64), np.array(True), *inputs[2:]]
+        given = [TensorDescription.of(x) for x in first]
+        given[0] = TensorDescription((), first[0].dtype)
+        try:
+            body = specialise(self.body, given).network
+        except LamellaError:  # A body need not fit inputs that it never runs on.
+            body = self.body
+        stacks = []
+        for output in body.outputs[1 + self.carried :]:
+            found = None if body is self.body else output.sources[0].description
+            if found is not None and found.kind == Kind.TENSOR:
+                stacks.append(np.empty((0, *map(int, found.shape)), found.dtype))
+            else:
+                shape = [size if isinstance(size, int) else 0 for size in output.shape or ()]
+                dtype = np.dtype(np.float32) if output.dtype is None else output.dtype
+                stacks.append(np.empty((0, *shape), dtype))
+        return stacks
+
+
+@dataclass(eq=False)
+class SequenceMap(_WithBodies):
+    """Run a body on each element of the first input, and give a sequence for each of its outputs.
+
+    Of the first `mapped` inputs, the sequences are walked together and the tensors are passed
+    whole. The rest are captures.
+    """
+
+    body: Network
+    mapped: int = 1
+
+    arity = (1, None)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.body.outputs)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require(inputs[0].kind == Kind.SEQUENCE, "the first input must be a sequence")
+        _require_inputs(self.body, len(inputs))
+        return super().describe(inputs)
+
+    def execute(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        walked = [i for i, x in enumerate(inputs[: self.mapped]) if isinstance(x, list)]
+        lengths = [len(inputs[i]) for i in walked]
+        if len(set(lengths)) > 1:
+            raise InputError(f"the sequences must be equally long, but have the lengths {lengths}")
+        rows = [
+            call(self.body, [x[place] if i in walked else x for i, x in enumerate(inputs)])
+            for place in range(len(inputs[0]))
+        ]
+        tensors = all(isinstance(x, np.ndarray) for row in rows for x in row)
+        require(tensors, "the body must give tensors")
+        return [[row[index] for row in rows] for index in range(self.output_count)]
+
+
+def _require_inputs(body: Network, count: int) -> None:
+    taken = len(body.inputs)
+    require(taken == count, f"the body takes {taken} inputs, but would be given {count}")
+
+
+def _stack(values: Sequence[Any]) -> Array:
+    require(all(isinstance(x, np.ndarray) for x in values), "only tensors can be stacked")
+    first = values[0]
+    for trip, x in enumerate(values):
+        if (x.shape, x.dtype) != (first.shape, first.dtype):
+            raise InputError(
+                f"a stacked output must keep its shape and type, but is "
+                f"{TensorDescription.of(first)} on trip 0 and {TensorDescription.of(x)} on trip "
+                f"{trip}; collect such values in a sequence"
+            )
+    return np.stack(values)

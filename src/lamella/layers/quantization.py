@@ -1,0 +1,187 @@
+"""Conversion between real numbers and their codes: `real = (code - zero_point) * scale`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lamella import formula as f
+from lamella.formula.evaluate import compute
+from lamella.formula.expression import Expression, Load, Tensor, apply
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, DType, Layer, Shape, TensorDescription, element_type
+from lamella.layers.rules import common_type, positive_axis, require, require_shape, working_type
+from lamella.sizes import ceil_divide, hint
+
+FLOAT = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Granularity:
+    """Which element of a scale or zero point belongs to each element of the data.
+
+    One element serves the whole tensor, and a vector runs along `axis`. With a `block_size` the
+    parameter has the data's shape but one element for each block along `axis`. Otherwise a
+    parameter of higher rank broadcasts.
+    """
+
+    axis: int
+    block_size: int = 0
+
+    def divisors(self, own: Shape, data: Shape, what: str) -> list[tuple[int, int] | None]:
+        """For each axis of the parameter, the data's axis and what to divide its index by.
+
+        None stands for the index 0. It raises ModelError if the shapes do not fit.
+        """
+        require(self.block_size >= 0, f"block_size cannot be negative, but is {self.block_size}")
+        single = [hint(size) == 1 and size == 1 for size in own]
+        if all(single):
+            return [None] * len(own)
+        found: list[tuple[int, int] | None]
+        if self.block_size:
+            blocked = positive_axis(self.axis, len(data))
+            found = [(a, self.block_size if a == blocked else 1) for a in range(len(data))]
+        elif len(own) == 1:
+            found = [(positive_axis(self.axis, len(data)), 1)]
+        else:
+            require(len(own) <= len(data), f"{what} has more axes than the data")
+            found = [None if one else (a, 1) for a, one in enumerate(single, len(data) - len(own))]
+        expected = [
+            1 if entry is None else ceil_divide(data[entry[0]], entry[1]) for entry in found
+        ]
+        require_shape(own, expected, what)
+        return found
+
+    def spread(self, parameter: Array, data: Shape) -> Array:
+        """The parameter as an array that broadcasts against the data."""
+        shape = [1] * len(data)
+        for own, entry in enumerate(self.divisors(parameter.shape, data, "a parameter")):
+            if entry is not None:
+                axis, divisor = entry
+                shape[axis] = int(data[axis])
+                if divisor > 1:
+                    parameter = parameter.take(np.arange(shape[axis]) // divisor, own)
+        return parameter.reshape(shape)
+
+    def load(self, parameter: Tensor, data: Shape, indices: Sequence[Expression]) -> Expression:
+        def index(axis: int, divisor: int) -> Expression:
+            return indices[axis] // divisor if divisor > 1 else indices[axis]
+
+        found = self.divisors(parameter.shape, data, "a parameter")
+        return parameter[[0 if entry is None else index(*entry) for entry in found]]
+
+
+@dataclass(eq=False, kw_only=True)
+class _Scaled(Layer):
+    """Inputs: data, a scale and, optionally, a zero point. See `Granularity` for their shapes."""
+
+    axis: int = 1
+    block_size: int = 0
+    dtype: DTypeLike | None = None
+
+    arity = (2, 3)
+
+    def expression(self, x: Expression, scale: Expression, zero: Expression | None) -> Expression:
+        raise NotImplementedError
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        for x in inputs:
+            common_type([x], "fi")
+        for parameter, what in zip(inputs[1:], ("the scale", "the zero point"), strict=False):
+            self._granularity.divisors(parameter.shape, inputs[0].shape, what)
+        dtype = self._apply([Load(x.dtype, None, ()) for x in inputs]).dtype
+        return [TensorDescription(inputs[0].shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, *parameters = inputs
+        arrays = [x, *(self._granularity.spread(p, x.shape) for p in parameters)]
+        values: list[Expression] = [Load(array.dtype, None, ()) for array in arrays]
+        return [compute(self._apply(values), dict(zip(values, arrays, strict=True)))]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        x, *parameters = inputs
+        granularity = self._granularity
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            loads = [granularity.load(p, x.shape, indices) for p in parameters]
+            return self._apply([x[indices], *loads])
+
+        return [Tensor(x.shape, self.describe(described)[0].dtype, element)]
+
+    @property
+    def _granularity(self) -> Granularity:
+        return Granularity(self.axis, self.block_size)
+
+    def _apply(self, values: Sequence[Expression]) -> Expression:
+        return self.expression(values[0], values[1], values[2] if len(values) > 2 else None)
+
+
+@dataclass(eq=False, kw_only=True)
+class Quantize(_Scaled):
+    """`x / scale + zero_point`, rounded to even and held within the range of the code's type.
+
+    That type is `dtype`, or the zero point's, or uint8. The division is in `precision`, by default
+    the scale's type. Without `saturate`, 8-bit floats overflow to infinity or NaN. NaN becomes the
+    lowest code of an integer type.
+    """
+
+    precision: DTypeLike | None = None
+    saturate: bool = True
+
+    def expression(self, x: Expression, scale: Expression, zero: Expression | None) -> Expression:
+        implied = np.dtype(np.uint8) if zero is None else zero.dtype
+        code = implied if self.dtype is None else element_type(self.dtype)
+        require(zero is None or implied == code, f"the zero point must be {code}, not {implied}")
+        require(
+            kind_of(code) in "fi" and code.itemsize <= (2 if kind_of(code) == "i" else 1),
+            f"codes must be integers of up to 16 bits or floats of up to 8, not {code}",
+        )
+        precision = _real_type(self.precision, scale.dtype)
+        quotient = _rounded(_rounded(x, precision) / _rounded(scale, precision), precision)
+        if kind_of(code) == "i":
+            quotient = apply("round", quotient)
+        value = quotient if zero is None else quotient + f.cast(zero, quotient.dtype)
+        low, high = _limits(code)
+        if kind_of(code) == "i":
+            value = f.where(value > low, f.minimum(value, high), low)
+        elif self.saturate:
+            value = f.clip(value, low, high)
+        return f.cast(value, code)
+
+
+@dataclass(eq=False, kw_only=True)
+class Dequantize(_Scaled):
+    """`(x - zero_point) * scale`, as `dtype` or else as the scale's type."""
+
+    def expression(self, x: Expression, scale: Expression, zero: Expression | None) -> Expression:
+        real = _real_type(self.dtype, scale.dtype)
+        work = working_type(real)
+        value = f.cast(x, work)
+        if zero is not None:
+            require(zero.dtype == x.dtype, f"the zero point must be {x.dtype}, not {zero.dtype}")
+            value = value - f.cast(zero, work)
+        return f.cast(value * f.cast(scale, work), real)
+
+
+def _real_type(chosen: DTypeLike | None, scale: DType) -> DType:
+    if chosen is None:
+        return scale if kind_of(scale) == "f" and scale.itemsize > 1 else FLOAT
+    dtype = element_type(chosen)
+    require(kind_of(dtype) == "f", f"real values must have a float type, not {dtype}")
+    return dtype
+
+
+def _rounded(x: Expression, precision: DType) -> Expression:
+    return f.cast(f.cast(x, precision), working_type(precision))
+
+
+def _limits(code: DType) -> tuple[float, float]:
+    if code.kind in "iu":
+        return np.iinfo(code).min, np.iinfo(code).max
+    import ml_dtypes  # Whoever made an array of such a type has imported it already.
+
+    limits = ml_dtypes.iinfo(code) if kind_of(code) == "i" else ml_dtypes.finfo(code)
+    return float(limits.min), float(limits.max)

@@ -1,0 +1,93 @@
+"""Products of codes, less their zero points, summed exactly.
+
+The weights stay 8-bit in the graph. The NumPy forms work in float64, which has fast matrix
+products and holds every such sum exactly.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, DType, Layer, TensorDescription
+from lamella.layers.convolution import Convolution
+from lamella.layers.matmul import MatMul
+from lamella.layers.quantization import Granularity
+from lamella.layers.rules import common_type, require
+from lamella.layers.window import Windowed
+from lamella.sizes import Size, hint
+
+_EXACT = np.dtype(np.float64)
+
+
+class _QuantizedProduct(Layer):
+    """Inputs: two tensors of 8-bit codes and, optionally, the zero point of each in turn.
+
+    The sums are int32, and wrap if they overflow it. Those of 8-bit floats are float32.
+    """
+
+    arity = (2, 4)
+
+    def plain(self) -> Layer:
+        """The same product on real numbers."""
+        raise NotImplementedError
+
+    def zero_point_axes(self) -> tuple[int, int]:
+        """The axis of each operand along which a vector of zero points runs."""
+        raise NotImplementedError
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        for x in inputs:
+            require(common_type([x], "fi").itemsize == 1, f"codes must be 8-bit, not {x.dtype}")
+        for x, zero, axis in zip(inputs[:2], inputs[2:], self.zero_point_axes(), strict=False):
+            require(zero.dtype == x.dtype, f"the zero point must be {x.dtype}, not {zero.dtype}")
+            Granularity(axis).divisors(zero.shape, x.shape, "a zero point")
+        (output,) = self.plain().describe([TensorDescription(x.shape, _EXACT) for x in inputs[:2]])
+        return [TensorDescription(output.shape, _sum_type(inputs))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        operands = [x.astype(_EXACT) for x in inputs[:2]]
+        for x, zero, axis in zip(operands, inputs[2:], self.zero_point_axes(), strict=False):
+            x -= Granularity(axis).spread(zero.astype(_EXACT), x.shape)
+        (sums,) = self.plain().forward(operands)
+        dtype = _sum_type(inputs)
+        return [(sums.astype(np.int64) if dtype.kind == "i" else sums).astype(dtype)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return self.plain().operations(inputs[:2], outputs)
+
+
+@dataclass(eq=False)
+class QuantizedMatMul(_QuantizedProduct):
+    """`(a - a_zero) @ (b - b_zero)`. Zero points may differ by a's rows and by b's columns."""
+
+    def plain(self) -> Layer:
+        return MatMul()
+
+    def zero_point_axes(self) -> tuple[int, int]:
+        return -2, -1
+
+
+@dataclass(eq=False, kw_only=True)
+class QuantizedConvolution(_QuantizedProduct, Windowed):
+    """A Convolution of `x - x_zero` by `weights - weights_zero`, which may differ by filter."""
+
+    groups: int = 1
+
+    def plain(self) -> Layer:
+        return Convolution(**self.attributes)
+
+    def zero_point_axes(self) -> tuple[int, int]:
+        return 0, 0
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        sizes = inputs[2].shape if len(inputs) > 2 else ()
+        require(all(hint(s) == 1 and s == 1 for s in sizes), "the data must have one zero point")
+        return super().describe(inputs)
+
+
+def _sum_type(inputs: Sequence[TensorDescription | Array]) -> DType:
+    return np.dtype(np.int32 if all(kind_of(x.dtype) == "i" for x in inputs) else np.float32)

@@ -1,0 +1,170 @@
+"""Layers on strings, which are arrays of Python objects, and on tokens."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import numpy as np
+
+from lamella.errors import UnsupportedError
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.rules import broadcast_shapes, common_type, require
+
+
+@dataclass(eq=False)
+class StringConcat(Layer):
+    """Each string of the first input followed by the second's. The inputs broadcast."""
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs, "s")
+        return [TensorDescription(broadcast_shapes(x.shape for x in inputs), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.asarray(inputs[0] + inputs[1], object)]
+
+
+@dataclass(eq=False)
+class StringSplit(Layer):
+    """The pieces of each string along a new last axis, padded with "", and how many there are.
+
+    Without a `delimiter`, strings split at runs of white space.
+    """
+
+    delimiter: str = ""
+    most_splits: int = -1
+
+    @property
+    def output_count(self) -> int:
+        return 2
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        common_type(inputs, "s")
+        return [TensorDescription.unknown(), TensorDescription(inputs[0].shape, np.dtype(np.int64))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        (x,) = inputs
+        texts = x.flat if self.delimiter else (text.strip() for text in x.flat)
+        rows = [text.split(self.delimiter or None, self.most_splits) for text in texts]
+        width = max(map(len, rows), default=0)
+        pieces = np.array([row + [""] * (width - len(row)) for row in rows], object)
+        counts = np.array([len(row) for row in rows], np.int64)
+        return [pieces.reshape(*x.shape, width), counts.reshape(x.shape)]
+
+
+class LetterCase(StrEnum):
+    NONE = auto()
+    LOWER = auto()
+    UPPER = auto()
+
+
+@dataclass(eq=False)
+class StringNormalizer(Layer):
+    """Drop the `stop_words` from [words] or [1, words], and change the case of the rest.
+
+    If no word is left, one empty string is.
+    """
+
+    case: LetterCase = LetterCase.NONE
+    stop_words: Sequence[str] = ()
+    case_sensitive: bool = False
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x,) = inputs
+        common_type(inputs, "s")
+        fits = x.rank == 1 or (x.rank == 2 and x.shape[0] == 1)
+        require(fits, "the input must be [words] or [1, words]")
+        return [TensorDescription.unknown()]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        key = str if self.case_sensitive else str.lower
+        change = {"none": str, "lower": str.lower, "upper": str.upper}[self.case]
+        stops = {key(word) for word in self.stop_words}
+        words = [change(word) for word in inputs[0].flat if key(word) not in stops]
+        return [np.array(words or [""], object, ndmin=inputs[0].ndim)]
+
+
+@dataclass(eq=False)
+class RegexMatch(Layer):
+    r"""Whether each whole string matches `pattern`, in which \w, \d and \s are ASCII."""
+
+    pattern: str
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        common_type(inputs, "s")
+        self._compiled()
+        return [TensorDescription(inputs[0].shape, np.dtype(np.bool_))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        matches = map(self._compiled().fullmatch, inputs[0].flat)
+        return [np.array([match is not None for match in matches], bool).reshape(inputs[0].shape)]
+
+    def _compiled(self) -> re.Pattern[str]:
+        try:
+            # Python would read a class such as [[:alpha:]] as its letters, and match wrongly.
+            if re.search(r"\[.*\[:\^?[a-z]+:\]", self.pattern):
+                raise re.error("named character classes are not known")
+            return re.compile(self.pattern, re.ASCII)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UnsupportedError(
+                f"the pattern {self.pattern!r} cannot be read ({error}); "
+                "write it in the syntax of Python's re module"
+            ) from None
+
+
+@dataclass(eq=False)
+class NGramCount(Layer):
+    """How often each of the `grams` occurs along the last axis, as float32 [..., len(grams)].
+
+    A gram's tokens may lie evenly apart, with up to `most_skips` others between neighbours.
+    The entry of `grams` for a column that counts nothing is empty.
+    """
+
+    grams: Sequence[tuple[int | str, ...]]
+    most_skips: int = 0
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x,) = inputs
+        kinds = {"s" if isinstance(gram[0], str) else "i" for gram in self.grams if gram}
+        common_type(inputs, "".join(kinds) or "is")
+        require(x.rank in (1, 2), "the input must be [tokens] or [rows, tokens]")
+        require(self.most_skips >= 0, f"most_skips cannot be negative, but is {self.most_skips}")
+        return [TensorDescription((*x.shape[:-1], len(self.grams)), np.dtype(np.float32))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        (x,) = inputs
+        columns = {gram: column for column, gram in enumerate(self.grams) if gram}
+        steps = range(1, min(self.most_skips, x.shape[-1]) + 2)
+        patterns = {(len(gram), step if gram[1:] else 1) for gram in columns for step in steps}
+        counts = np.zeros((*x.shape[:-1], len(self.grams)), np.float32)
+        for tokens, row in zip(np.atleast_2d(x).tolist(), np.atleast_2d(counts), strict=True):
+            for length, step in patterns:
+                for gram in zip(*(tokens[i * step :] for i in range(length)), strict=False):
+                    if gram in columns:
+                        row[columns[gram]] += 1
+        return [counts]
+
+
+@dataclass(eq=False)
+class Lookup(Layer):
+    """Inputs: data and a vector of keys. Each element's last place among the keys, or -1."""
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        common_type(inputs)
+        require(inputs[1].rank == 1, "the keys must be a vector")
+        return [TensorDescription(inputs[0].shape, np.dtype(np.int64))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        def items(x: Array) -> list[object]:
+            # NaN equals nothing, so None stands for it.
+            plain = np.where(x != x, None, x.astype(object)) if kind_of(x.dtype) == "f" else x
+            return list(plain.ravel().tolist())
+
+        places = {key: place for place, key in enumerate(items(inputs[1]))}
+        found = [places.get(item, -1) for item in items(inputs[0])]
+        return [np.array(found, np.int64).reshape(inputs[0].shape)]
