@@ -25,6 +25,7 @@ from lamella.layers.normalization import (
     Normalization,
     NormalizationKind,
 )
+from lamella.layers.packing import Pack, Unpack
 from lamella.layers.pooling import Pooling, PoolingKind
 from lamella.layers.quantization import Dequantize, Quantize
 from lamella.layers.quantized_products import QuantizedConvolution, QuantizedMatMul
@@ -43,6 +44,7 @@ from lamella.layers.text import (
     StringSplit,
 )
 from lamella.layers.transposed_convolution import TransposedConvolution
+from lamella.layers.trees import TreeEnsemble
 from lamella.layers.window import Layout, PaddingMode
 
 __all__ = [
@@ -81,6 +83,7 @@ __all__ = [
     "Operation",
     "OptionalAccess",
     "Output",
+    "Pack",
     "PaddingMode",
     "Pooling",
     "PoolingKind",
@@ -100,5 +103,7 @@ __all__ = [
     "StringNormalizer",
     "StringSplit",
     "TransposedConvolution",
+    "TreeEnsemble",
     "Unique",
+    "Unpack",
 ]

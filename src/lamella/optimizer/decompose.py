@@ -1,0 +1,181 @@
+"""Spelling whole layers in simpler ones, for back ends that have no kernel for the whole.
+
+These work on described networks, and hold at every size that the descriptions do.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lamella import layers
+from lamella.graph import Array, Layer, Network, OutputSlot, constant_value
+from lamella.graph.editing import Edit
+from lamella.layers.window import Layout, WindowAxis
+from lamella.optimizer.rewrite import Rewriter, rewrite
+from lamella.sizes import Size, Traced, ceil_divide, maximum, same
+
+
+def can_decompose(layer: Layer) -> bool:
+    """Whether `decompose` removes this layer, once its tensors have descriptions."""
+    if isinstance(layer, layers.TransposedConvolution):
+        return all(constant_value(source) is not None for source in layer.sources[1:])
+    return isinstance(layer, layers.GroupNormalization)
+
+
+def decompose(network: Network) -> None:
+    """Replace each described layer for which `can_decompose` holds."""
+    Rewriter(network).sweep(convolve_phases, normalize_groups)
+
+
+@rewrite(layers.TransposedConvolution)
+def convolve_phases(layer: layers.TransposedConvolution) -> bool:
+    """A transposed convolution as one ordinary convolution, and a shuffle of its channels.
+
+    The outputs whose position leaves one remainder by the stride, a phase, are all made by the
+    same few taps. So each phase is a convolution of stride 1, and the phases interleave.
+    """
+    if not _is_ready(layer):
+        return False
+    x, weights, *bias = layer.sources
+    edit, layout, groups = Edit(layer), layer.layout, layer.groups
+    axes = layer.geometry(x.described.shape, weights.described.constant().shape[2:])
+    phased = [_PhasedAxis.of(axis) for axis in axes]
+    spatial_axes = layout.separate(range(x.described.rank))[2]
+
+    post = [axis.post for axis in phased]
+    if any(isinstance(size, Traced) for size in post):
+        # A convolution's own padding is a fixed number.
+        pads = edit.sizes([0] * len(post) + post)
+        x = edit.add(
+            layers.Pad(), x, pads, np.zeros((), x.described.dtype), edit.sizes(spatial_axes)
+        )
+        post = [0] * len(post)
+    convolution = layers.Convolution(
+        groups=groups,
+        dilation=tuple(axis.dilation for axis in phased),
+        pre_padding=tuple(axis.pre for axis in phased),
+        post_padding=tuple(map(int, post)),
+        layout=layout,
+    )
+    strides = [axis.stride for axis in axes]
+    biases = [
+        np.tile(b.described.constant().reshape(groups, -1), math.prod(strides)).ravel()
+        for b in bias
+    ]
+    y = edit.add(
+        convolution, x, _stack(weights.described.constant(), groups, axes, phased), *biases
+    )
+    y = _interleave(edit, y, layout, groups, strides)
+
+    starts = [axis.skipped for axis in phased]
+    ends = [start + axis.output for start, axis in zip(starts, axes, strict=True)]
+    if not all(map(same, y.described.shape, layer.outputs[0].described.shape)):
+        y = edit.add(layers.Slice(), y, *map(edit.sizes, (starts, ends, spatial_axes)))
+    _replace(edit, layer, y)
+    return True
+
+
+class _PhasedAxis(NamedTuple):
+    """One axis of the ordinary convolution, and how many of its interleaved outputs to skip."""
+
+    window: int
+    dilation: int
+    pre: int
+    post: Size
+    skipped: Size
+
+    @staticmethod
+    def of(axis: WindowAxis) -> "_PhasedAxis":
+        # A tap moves an input by whole strides, its lag, and by a remainder, its phase.
+        lags = [tap * axis.dilation // axis.stride for tap in range(axis.window)]
+        dilation = math.gcd(*lags) or 1
+        unneeded = min(axis.pre // axis.stride, lags[-1]) if isinstance(axis.pre, int) else 0
+        post = maximum(
+            ceil_divide(axis.pre + axis.output - axis.size * axis.stride, axis.stride), 0
+        )
+        skipped = axis.pre - unneeded * axis.stride
+        return _PhasedAxis(lags[-1] // dilation + 1, dilation, lags[-1] - unneeded, post, skipped)
+
+
+def _stack(
+    weights: Array, groups: int, axes: Sequence[WindowAxis], phased: Sequence[_PhasedAxis]
+) -> Array:
+    """The ordinary convolution's weights, with its filters in the order group, phases, filter."""
+    channels, filters, *window = weights.shape
+    depth, strides = channels // groups, [axis.stride for axis in axes]
+    reduced = [axis.window for axis in phased]
+    grouped = weights.reshape(groups, depth, filters, *window).swapaxes(1, 2)
+    stacked = np.zeros((groups, *strides, filters, depth, *reduced), weights.dtype)
+    for tap in np.ndindex(*window):
+        moves = [divmod(t * a.dilation, a.stride) for t, a in zip(tap, axes, strict=True)]
+        place = [
+            p.window - 1 - lag // p.dilation for (lag, _), p in zip(moves, phased, strict=True)
+        ]
+        stacked[(slice(None), *(phase for _, phase in moves), ..., *place)] = grouped[(..., *tap)]
+    return stacked.reshape(groups * math.prod(strides) * filters, depth, *reduced)
+
+
+def _interleave(
+    edit: Edit, x: OutputSlot, layout: Layout, groups: int, strides: Sequence[int]
+) -> OutputSlot:
+    """Move the phases from the channels into the spatial axes."""
+    if math.prod(strides) == 1:
+        return x
+    batch, stacked, spatial = layout.separate(x.described.shape)
+    filters, rank = stacked // math.prod(strides), len(strides)
+    first = 1 if layout == Layout.NCHW else 1 + rank
+    pixels = range(rank + 3, 2 * rank + 3) if layout == Layout.NCHW else range(1, first)
+    channels = [first, first + rank + 1]
+    pairs = [axis for n, pixel in enumerate(pixels) for axis in (pixel, first + 1 + n)]
+    order = [0, *channels, *pairs] if layout == Layout.NCHW else [0, *pairs, *channels]
+    x = _split_channels(edit, x, layout, [groups, *strides, filters // groups])
+    x = edit.add(layers.Transpose(tuple(order)), x)
+    enlarged = [size * stride for size, stride in zip(spatial, strides, strict=True)]
+    return _reshape(edit, x, layout.arrange(batch, filters, enlarged))
+
+
+@rewrite(layers.GroupNormalization)
+def normalize_groups(layer: layers.GroupNormalization) -> bool:
+    """Give the groups an axis of their own, so that their statistics are computed once each."""
+    if not _is_ready(layer):
+        return False
+    x, *vectors = layer.sources
+    edit, layout, shape = Edit(layer), layer.layout, x.described.shape
+    _, channels, spatial = layout.separate(shape)
+    split = [layer.groups, layer.group_size(channels)]
+    group_axis = layout.separate(range(len(shape)))[1]
+    axes = tuple(axis for axis in range(1, len(shape) + 1) if axis != group_axis)
+    along_channels = split + [1] * len(spatial) if layout == Layout.NCHW else split
+    y = edit.add(
+        layers.Normalization(axes=axes, epsilon=layer.epsilon),
+        _split_channels(edit, x, layout, split),
+        *(_reshape(edit, vector, along_channels) for vector in vectors),
+    )
+    _replace(edit, layer, _reshape(edit, y, shape))
+    return True
+
+
+def _is_ready(layer: Layer) -> bool:
+    slots = (*layer.sources, *layer.outputs)
+    return can_decompose(layer) and all(slot.description is not None for slot in slots)
+
+
+def _split_channels(edit: Edit, x: OutputSlot, layout: Layout, parts: Sequence[Size]) -> OutputSlot:
+    shape = x.described.shape
+    axis = layout.separate(range(len(shape)))[1]
+    return _reshape(edit, x, [*shape[:axis], *parts, *shape[axis + 1 :]])
+
+
+def _reshape(edit: Edit, x: OutputSlot, shape: Sequence[Size]) -> OutputSlot:
+    return edit.add(layers.Reshape(allow_zero=True), x, edit.sizes(shape))
+
+
+def _replace(edit: Edit, layer: Layer, new: OutputSlot) -> None:
+    """The readers keep the old spelling of the sizes, which they were described with."""
+    old = layer.outputs[0]
+    new.name = old.name
+    if new.described.value is None:
+        new.description = old.description
+    edit.replace(old, new)
