@@ -145,6 +145,10 @@ class Layer:
         """
         return None
 
+    def settle(self, inputs: Sequence[TensorDescription]) -> Layer | None:
+        """A plainer layer that does the same for such inputs, reading only the first of them."""
+        return None
+
     def fold_sizes(self, inputs: Sequence[TensorDescription]) -> list[Array] | None:
         """The outputs as arrays of sizes, if they follow from what is known of the inputs."""
         return None
@@ -188,7 +192,7 @@ class Layer:
         return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
-        choices = _choice_fields(type(self)).get(name)
+        choices = _choice_fields(type(self)).get(name)  # type: ignore[arg-type]
         if choices is not None:
             if value not in list(choices):
                 raise ModelError(

@@ -118,6 +118,11 @@ class Network:
     def add_output(self, name: str, source: OutputSlot | Layer) -> Output:
         return self.add(Output(), source, name=name)
 
+    def rename(self, layer: Layer, name: str) -> None:
+        """Give a layer another name, with a suffix if that is taken. Its tensors keep theirs."""
+        del self._names[isinstance(layer, Output), layer.name]
+        self._name(layer, name)
+
     def remove(self, layer: Layer) -> None:
         """Take a layer out. The slots that read it are left unconnected."""
         if layer.network is not self:
@@ -178,15 +183,20 @@ class Network:
             for slot, (producer, index) in zip(layer.inputs, sources, strict=True):
                 slot.connect(entries[producer][0].outputs[index])
 
-    def _insert(self, layer: Layer, wanted: str, input_count: int) -> None:
+    def _name(self, layer: Layer, wanted: str) -> str:
         # Outputs have names of their own, since a model may return an input under its own name.
         is_output, name = isinstance(layer, Output), wanted
         while (is_output, name) in self._names:
             self._suffixes[wanted] += 1
             name = f"{wanted}_{self._suffixes[wanted]}"
-        self._layers[layer] = None
         self._names[is_output, name] = layer
-        layer.name, layer.network = name, self
+        layer.name = name
+        return name
+
+    def _insert(self, layer: Layer, wanted: str, input_count: int) -> None:
+        name = self._name(layer, wanted)
+        self._layers[layer] = None
+        layer.network = self
         layer.origins = layer.origins or (Origin(name, layer.type),)
         layer.inputs = [InputSlot(layer, index) for index in range(input_count)]
         layer.outputs = [
@@ -218,7 +228,7 @@ def bodies_of(layer: Layer) -> dict[str, Network]:
 
 def _declared_shape(name: str, shape: Sequence[int | str | None]) -> DeclaredShape:
     def valid(size: object) -> bool:
-        return size >= 0 if isinstance(size, int | np.integer) else isinstance(size, str | None)
+        return int(size) >= 0 if isinstance(size, int | np.integer) else isinstance(size, str | None)
 
     if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
         raise ModelError(

@@ -111,6 +111,12 @@ class _Walk:
             self._want(sources, needed)
             return self._defer(layer, sources)
 
+        plainer = layer.settle(ready)
+        if plainer is not None:
+            plainer.name, plainer.origins = layer.name, layer.origins
+            plainer.outputs = layer.outputs  # For their names, which its clone takes.
+            return self._add(plainer, sources[:1])
+
         values = None if isinstance(layer, Constant) else fold(layer, ready, outputs)
         if values is not None:
             return list(map(self._add_known, values, outputs, layer.outputs))
