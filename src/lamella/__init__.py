@@ -2,6 +2,7 @@
 
 from lamella import formula, layers
 from lamella.errors import BackendError, InputError, LamellaError, ModelError, UnsupportedError
+from lamella.formats import load
 from lamella.graph import Layer, Network, TensorDescription, TensorSpec
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "UnsupportedError",
     "formula",
     "layers",
+    "load",
 ]

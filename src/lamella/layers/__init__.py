@@ -3,7 +3,7 @@
 from lamella.graph import Constant, Input, Output
 from lamella.layers.activation import Activation, ActivationKind
 from lamella.layers.attention import Attention, Causality
-from lamella.layers.cast import Cast
+from lamella.layers.cast import BitCast, Cast, CastLike, Widen
 from lamella.layers.containers import (
     ConcatFromSequence,
     OptionalAccess,
@@ -14,9 +14,20 @@ from lamella.layers.control import If, Loop, SequenceMap
 from lamella.layers.convolution import Convolution
 from lamella.layers.determinant import Determinant
 from lamella.layers.elementwise import Elementwise, Formula, Operation
+from lamella.layers.generate import Range, Shape
 from lamella.layers.image_decoder import ImageDecoder
+from lamella.layers.indexing import (
+    Gather,
+    GatherElements,
+    GatherND,
+    Scatter,
+    ScatterMode,
+    ScatterReduction,
+)
 from lamella.layers.interpolation import Interpolation
+from lamella.layers.joining import Concat, Split
 from lamella.layers.matmul import MatMul
+from lamella.layers.movement import Expand, Slice, Tile, Transpose
 from lamella.layers.normalization import (
     BatchNormalization,
     GroupNormalization,
@@ -26,15 +37,20 @@ from lamella.layers.normalization import (
     NormalizationKind,
 )
 from lamella.layers.packing import Pack, Unpack
+from lamella.layers.pad import Pad, PadMode
 from lamella.layers.pooling import Pooling, PoolingKind
 from lamella.layers.quantization import Dequantize, Quantize
 from lamella.layers.quantized_products import QuantizedConvolution, QuantizedMatMul
 from lamella.layers.random import Multinomial, Random
+from lamella.layers.ranking import ArgExtreme, TopK
 from lamella.layers.recurrent import Recurrent, RecurrentKind
+from lamella.layers.reduction import Cumulative, Reduce, ReduceOperation
+from lamella.layers.reshaping import Flatten, Identity, Reshape, Reshaping, Squeeze, Unsqueeze
 from lamella.layers.resize import Resize
 from lamella.layers.selection import NonMaxSuppression, NonZero, Unique
 from lamella.layers.signal import Fourier, MelWeights
 from lamella.layers.softmax import Softmax
+from lamella.layers.stand_in import StandIn
 from lamella.layers.text import (
     Lookup,
     NGramCount,
@@ -50,19 +66,30 @@ from lamella.layers.window import Layout, PaddingMode
 __all__ = [
     "Activation",
     "ActivationKind",
+    "ArgExtreme",
     "Attention",
     "BatchNormalization",
+    "BitCast",
     "Cast",
+    "CastLike",
     "Causality",
+    "Concat",
     "ConcatFromSequence",
     "Constant",
     "Convolution",
+    "Cumulative",
     "Dequantize",
     "Determinant",
     "Elementwise",
+    "Expand",
+    "Flatten",
     "Formula",
     "Fourier",
+    "Gather",
+    "GatherElements",
+    "GatherND",
     "GroupNormalization",
+    "Identity",
     "If",
     "ImageDecoder",
     "Input",
@@ -84,6 +111,8 @@ __all__ = [
     "OptionalAccess",
     "Output",
     "Pack",
+    "Pad",
+    "PadMode",
     "PaddingMode",
     "Pooling",
     "PoolingKind",
@@ -91,19 +120,37 @@ __all__ = [
     "QuantizedConvolution",
     "QuantizedMatMul",
     "Random",
+    "Range",
     "Recurrent",
     "RecurrentKind",
+    "Reduce",
+    "ReduceOperation",
     "RegexMatch",
+    "Reshape",
+    "Reshaping",
     "Resize",
+    "Scatter",
+    "ScatterMode",
+    "ScatterReduction",
     "SequenceAccess",
     "SequenceMap",
+    "Shape",
+    "Slice",
     "Softmax",
+    "Split",
     "SplitToSequence",
+    "Squeeze",
+    "StandIn",
     "StringConcat",
     "StringNormalizer",
     "StringSplit",
+    "Tile",
+    "TopK",
+    "Transpose",
     "TransposedConvolution",
     "TreeEnsemble",
     "Unique",
     "Unpack",
+    "Unsqueeze",
+    "Widen",
 ]

@@ -1,0 +1,109 @@
+"""A node's attributes, read with their types checked."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, TypeVar
+
+from onnx import AttributeProto, GraphProto, helper
+
+from lamella.errors import ModelError
+from lamella.formats.onnx.tensors import TensorReader, element_type_of
+from lamella.graph import Array, DType
+
+Default = TypeVar("Default")
+
+
+class _Required(Enum):
+    REQUIRED = 0
+
+
+_REQUIRED: Any = _Required.REQUIRED
+
+
+class Attributes:
+    """Each getter takes a name and a default. Without a default, the attribute is required."""
+
+    def __init__(self, protos: Mapping[str, AttributeProto], tensors: TensorReader) -> None:
+        self.attributes = protos
+        self.unread = set(protos)
+        self._tensors = tensors
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+    def attribute(self, name: str, kind: int, default: Any = _REQUIRED) -> Any:
+        """The raw value of an attribute whose type is `kind`, one of AttributeProto's."""
+        proto = self.attributes.get(name)
+        if proto is None:
+            if default is _REQUIRED:
+                raise ModelError(f"the attribute {name!r} is missing")
+            return default
+        self.unread.discard(name)
+        if proto.type != kind:
+            wanted, found = map(AttributeProto.AttributeType.Name, (kind, proto.type))
+            raise ModelError(f"the attribute {name!r} must be of type {wanted}, but is {found}")
+        return helper.get_attribute_value(proto)
+
+    def integer(self, name: str, default: int | Default = _REQUIRED) -> int | Default:
+        value: int | Default = self.attribute(name, AttributeProto.INT, default)
+        return value
+
+    def integers(
+        self, name: str, default: Sequence[int] | Default = _REQUIRED
+    ) -> tuple[int, ...] | Default:
+        return self._tuple(name, AttributeProto.INTS, default)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.attribute(name, AttributeProto.INT, default))
+
+    def number(self, name: str, default: float | Default = _REQUIRED) -> float | Default:
+        value: float | Default = self.attribute(name, AttributeProto.FLOAT, default)
+        return value
+
+    def numbers(
+        self, name: str, default: Sequence[float] | Default = _REQUIRED
+    ) -> tuple[float, ...] | Default:
+        return self._tuple(name, AttributeProto.FLOATS, default)
+
+    def text(self, name: str, default: str | Default = _REQUIRED) -> str | Default:
+        value: str | Default = _decoded(self.attribute(name, AttributeProto.STRING, default))
+        return value
+
+    def texts(
+        self, name: str, default: Sequence[str] | Default = _REQUIRED
+    ) -> tuple[str, ...] | Default:
+        return self._tuple(name, AttributeProto.STRINGS, default)
+
+    def choice(self, name: str, choices: Sequence[str], default: str = _REQUIRED) -> str:
+        """A text that must be one of `choices`."""
+        value: str = self.text(name, default)
+        if value not in choices:
+            raise ModelError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+        return value
+
+    def dtype(self, name: str, default: DType | Default = _REQUIRED) -> DType | Default:
+        """An element type, which ONNX stores as an integer."""
+        value = self.attribute(name, AttributeProto.INT, default)
+        return element_type_of(value) if self.has(name) else default
+
+    def tensor(self, name: str, default: Array | Default = _REQUIRED) -> Array | Default:
+        """A dense or a sparse tensor, as a read-only array."""
+        sparse = self.has(name) and self.attributes[name].type == AttributeProto.SPARSE_TENSOR
+        kind = AttributeProto.SPARSE_TENSOR if sparse else AttributeProto.TENSOR
+        value = self.attribute(name, kind, default)
+        return self._tensors.read(value) if self.has(name) else default
+
+    def graph(self, name: str) -> GraphProto:
+        value: GraphProto = self.attribute(name, AttributeProto.GRAPH)
+        return value
+
+    def _tuple(self, name: str, kind: int, default: Any) -> tuple[Any, ...] | Any:
+        values = self.attribute(name, kind, default)
+        return None if values is None else tuple(map(_decoded, values))
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise ModelError(f"the text {value[:40]!r} is not valid UTF-8") from None

@@ -1,0 +1,109 @@
+"""Finding a model's files, on disk or on the Hugging Face hub."""
+
+import os
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple, TypeAlias
+
+from lamella.errors import ModelError
+
+Location: TypeAlias = str | os.PathLike[str]
+_SCHEME = "hf://"
+
+
+class _Address(NamedTuple):
+    repository: str
+    file: PurePosixPath
+    revision: str | None
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{_SCHEME}{self.repository}{revision}/{self.file}"
+
+
+# Where each downloaded model came from. Only parsing it tells which other files it needs.
+_addresses: dict[Path, _Address] = {}
+
+
+def resolve(source: Location) -> Path:
+    """The existing file at a path, or the cached download of `hf://owner/repo[@revision]/file`."""
+    text = os.fsdecode(source)
+    if text.startswith(_SCHEME):
+        address = _parse(text)
+        path = _download(address)
+        # The cache names a snapshot's folder after its commit, which pins the companions too.
+        commit = path.parents[len(address.file.parts) - 1].name
+        _addresses[path] = address._replace(revision=commit)
+        return path
+    path = Path(os.path.expanduser(text))
+    if os.path.isfile(path):
+        return path
+    if "://" in text:
+        raise ModelError(f"cannot fetch {text}; download it first, or use hf://owner/repo/file")
+    if not text or not os.path.exists(path):
+        raise ModelError(f"the model file {text!r} does not exist; check the path")
+    what = "a directory" if os.path.isdir(path) else "not a regular file"
+    raise ModelError(f"{text} is {what}; give the path of a model file")
+
+
+def companion(model: Path, location: str) -> Path:
+    """A file that a model names. It must lie in the model's folder, or a model could read any."""
+    relative = PurePosixPath(os.path.normpath(location).replace("\\", "/"))
+    outside = ModelError(
+        f"its data is in {location!r}, outside the model's folder; "
+        "a model may only name files beside or below it"
+    )
+    if PureWindowsPath(location).anchor or ".." in relative.parts or "\0" in location:
+        raise outside
+    path, address = model.parent / relative, _addresses.get(model)
+    if address is not None and not os.path.isfile(path):
+        _download(address._replace(file=address.file.parent / relative))
+    if not os.path.isfile(path):
+        raise ModelError(f"its data file {path} does not exist; copy it along with the model")
+    if path.resolve().is_relative_to(model.parent.resolve()):
+        return path
+    # In the hub's cache, a model and its data are both links into one folder of blobs.
+    if model.is_symlink() and path.is_symlink() and _link_folder(path) == _link_folder(model):
+        return path
+    raise outside
+
+
+def _link_folder(link: Path) -> Path:
+    return (link.parent / link.readlink()).parent.resolve()
+
+
+def _parse(text: str) -> _Address:
+    parts = text.removeprefix(_SCHEME).split("/")
+    if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
+        raise ModelError(f"{text!r} is not a file's address; write hf://owner/repo/file")
+    name, _, revision = parts[1].partition("@")
+    return _Address(f"{parts[0]}/{name}", PurePosixPath(*parts[2:]), revision or None)
+
+
+def _download(address: _Address) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise ModelError(
+            f"fetching {address} needs huggingface_hub; run: pip install 'lamella[hub]'"
+        ) from None
+    try:
+        file = str(address.file)
+        return Path(hf_hub_download(address.repository, file, revision=address.revision))
+    except Exception as error:  # The client passes on the errors of whichever libraries it uses.
+        raise ModelError(f"cannot fetch {address}: {_explain(error)}") from None
+
+
+def _explain(error: BaseException) -> str:
+    # The client reports some refusals as connection errors, with the true answer as their cause.
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403):
+            return (
+                f"the hub refused access ({status}). Check the spelling; if the repository is "
+                "private or gated, set HF_TOKEN to a token that may read it"
+            )
+        if status == 404:
+            return "the hub has no such repository, revision or file (404); check the spelling"
+        cause = cause.__cause__
+    return " ".join(str(error).split()) or type(error).__name__

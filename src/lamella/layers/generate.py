@@ -1,0 +1,94 @@
+"""Layers that make values from sizes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.formula.expression import INDEX, Expression, Tensor, as_expression
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.parameters import descriptions, scalar_of
+from lamella.layers.rules import common_type, require, working_type
+from lamella.sizes import Size, ceil_divide, maximum, product, same
+
+
+@dataclass(eq=False)
+class Shape(Layer):
+    """The sizes of the axes from `start` up to `end`, which count as in a Python slice."""
+
+    start: int = 0
+    end: int | None = None
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        common_type(inputs)
+        return [TensorDescription((len(inputs[0].shape[self.start : self.end]),), INDEX)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.array(inputs[0].shape[self.start : self.end], INDEX)]
+
+    def fold_sizes(self, inputs: Sequence[TensorDescription]) -> list[Array] | None:
+        return [np.array(inputs[0].shape[self.start : self.end], object)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        sizes = inputs[0].shape[self.start : self.end]
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            value = as_expression(0, INDEX)
+            for place, size in enumerate(sizes):
+                value = f.where(f.equal(indices[0], place), size, value)
+            return value
+
+        return [Tensor((len(sizes),), INDEX, element)]
+
+
+@dataclass(eq=False)
+class Range(Layer):
+    """Inputs: the scalars start, limit and step. The output stops short of the limit."""
+
+    arity = (3, 3)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs, "fi")
+        require(all(same(product(x.shape), 1) for x in inputs), "each input must be one number")
+        length: Size
+        if kind_of(dtype) == "i":
+            start, limit, step = (scalar_of(x, "each input") for x in inputs)
+            require(step != 0, "the step must not be 0")
+            length = (
+                ceil_divide(limit - start, step) if step > 0 else ceil_divide(start - limit, -step)
+            )
+        else:
+            low, high, stride = (x.constant().astype(working_type(dtype)).flat[0] for x in inputs)
+            with np.errstate(all="ignore"):
+                steps = float((high - low) / stride)
+            require(math.isfinite(steps), f"steps of {stride} do not lead from {low} to {high}")
+            length = math.ceil(steps)
+        return [TensorDescription((maximum(length, 0),), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        (output,) = self.describe(descriptions(inputs))
+        dtype = working_type(output.dtype)
+        start, _, step = (x.astype(dtype).reshape(()) for x in inputs)
+        return [(start + np.arange(int(output.shape[0])).astype(dtype) * step).astype(output.dtype)]
+
+    def fold_sizes(self, inputs: Sequence[TensorDescription]) -> list[Array] | None:
+        (start,), (step,) = inputs[0].sizes(), inputs[2].sizes()
+        length = int(self.describe(inputs)[0].shape[0])
+        return [np.array([start + index * step for index in range(length)], object)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (output,) = self.describe(described)
+        dtype = working_type(output.dtype)
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            start, step = (f.cast(x[[0] * len(x.shape)], dtype) for x in (inputs[0], inputs[2]))
+            return f.cast(start + f.cast(indices[0], dtype) * step, output.dtype)
+
+        return [Tensor(output.shape, output.dtype, element)]

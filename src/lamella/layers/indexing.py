@@ -1,0 +1,228 @@
+"""Layers that read or write elements at indices which come from data.
+
+A negative index counts from the end of its axis. One that is out of range is an InputError.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import numpy as np
+
+from lamella.formula.evaluate import wrap_indices
+from lamella.formula.expression import Expression, Tensor
+from lamella.formula.functions import checked
+from lamella.graph import Array, DType, Layer, Shape, TensorDescription
+from lamella.layers.parameters import Rearranging, replaced
+from lamella.layers.rules import common_type, positive_axis, require, require_shape
+from lamella.sizes import Size, product
+
+
+@dataclass(eq=False)
+class Gather(Rearranging):
+    """Inputs: data and indices, whose axes take the place of `axis`."""
+
+    axis: int = 0
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x, indices), dtype = inputs, _data_type(inputs)
+        shape = replaced(x.shape, positive_axis(self.axis, x.rank), *indices.shape)
+        return [TensorDescription(shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, indices = inputs
+        axis = positive_axis(self.axis, x.ndim)
+        places = wrap_indices(indices, x.shape[axis])
+        return [x.take(places.ravel(), axis).reshape(replaced(x.shape, axis, *indices.shape))]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (x, indices), (output,) = inputs, self.describe(described)
+        axis = positive_axis(self.axis, len(x.shape))
+        size, end = x.shape[axis], axis + len(indices.shape)
+        if size == 0:
+            return None
+        fixed = _single_index(described[1], size)
+
+        def element(i: tuple[Expression, ...]) -> Expression:
+            place = checked(indices[i[axis:end]], size) if fixed is None else fixed
+            return x[(*i[:axis], place, *i[end:])]
+
+        return [Tensor(output.shape, output.dtype, element)]
+
+
+@dataclass(eq=False)
+class GatherElements(Rearranging):
+    """Inputs: data, and indices of the same rank that give each output's position along `axis`."""
+
+    axis: int = 0
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x, indices), dtype = inputs, _data_type(inputs)
+        _require_within(indices.shape, x.shape, self.axis)
+        return [TensorDescription(indices.shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, indices = inputs
+        return [x[_element_places(x, indices, self.axis)]]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        x, indices = inputs
+        axis = positive_axis(self.axis, len(x.shape))
+
+        def element(i: tuple[Expression, ...]) -> Expression:
+            return x[replaced(i, axis, checked(indices[i], x.shape[axis]))]
+
+        return None if x.shape[axis] == 0 else [Tensor(indices.shape, x.dtype, element)]
+
+
+@dataclass(eq=False)
+class GatherND(Rearranging):
+    """Inputs: data, and indices whose last axis holds positions along the data's leading axes.
+
+    The first `batch_axes` axes of both go together, and the positions start after them.
+    """
+
+    batch_axes: int = 0
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x, indices), dtype = inputs, _data_type(inputs)
+        return [TensorDescription(_slices_shape(x.shape, indices.shape, self.batch_axes), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, indices = inputs
+        shape = _slices_shape(x.shape, indices.shape, self.batch_axes)
+        return [x[None][_slice_places(x, indices, self.batch_axes)].reshape(shape)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (x, indices), (output,), batch = inputs, self.describe(described), self.batch_axes
+        sizes, end = x.shape[batch : batch + int(indices.shape[-1])], len(indices.shape) - 1
+
+        def element(i: tuple[Expression, ...]) -> Expression:
+            places = (checked(indices[(*i[:end], k)], size) for k, size in enumerate(sizes))
+            return x[(*i[:batch], *places, *i[end:])]
+
+        return None if product(sizes) == 0 else [Tensor(output.shape, output.dtype, element)]
+
+
+class ScatterMode(StrEnum):
+    ELEMENT = auto()
+    ND = auto()
+
+
+class ScatterReduction(StrEnum):
+    NONE = auto()
+    ADD = auto()
+    MUL = auto()
+    MIN = auto()
+    MAX = auto()
+
+
+_COMBINE: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+@dataclass(eq=False)
+class Scatter(Layer):
+    """Inputs: data, indices and updates. The output is the data with the updates written in.
+
+    "element" indices are those of GatherElements along `axis`, and "nd" ones those of GatherND.
+    Updates apply in row-major order, so with no `reduction` the last for a place stays.
+    """
+
+    mode: ScatterMode = ScatterMode.ELEMENT
+    axis: int = 0
+    reduction: ScatterReduction = ScatterReduction.NONE
+
+    arity = (3, 3)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        x, indices, updates = inputs
+        _data_type(inputs)
+        dtype = common_type([x, updates], "fibs" if self.reduction == "none" else "fib")
+        if self.mode == ScatterMode.ELEMENT:
+            _require_within(indices.shape, x.shape, self.axis)
+            require_shape(updates.shape, indices.shape, "the updates")
+        else:
+            require_shape(updates.shape, _slices_shape(x.shape, indices.shape, 0), "the updates")
+        return [TensorDescription(x.shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, indices, updates = inputs
+        y = x.copy()
+        if self.mode == ScatterMode.ELEMENT:
+            target, places = y, _element_places(x, indices, self.axis)
+        else:
+            target, places = y[None], _slice_places(x, indices, 0)
+        # NumPy would follow the memory order of indices that are views.
+        places = tuple(place.ravel() for place in np.broadcast_arrays(*places))
+        updates = updates.reshape(len(places[0]), *target.shape[len(places) :])
+        if self.reduction == ScatterReduction.NONE:
+            target[places] = np.ascontiguousarray(updates)
+        else:
+            _COMBINE[self.reduction].at(target, places, updates)
+        return [y]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return product(inputs[2].shape)
+
+
+def _data_type(inputs: Sequence[TensorDescription]) -> DType:
+    require(inputs[1].dtype.kind in "iu", f"indices must be integers, but got {inputs[1].dtype}")
+    common_type(inputs[1:2])
+    return common_type(inputs[:1])
+
+
+def _single_index(indices: TensorDescription, size: Size) -> "Size | None":
+    """The one index, if it is known and valid. Gathering it is then only a view."""
+    if indices.value is None or indices.value.size != 1:
+        return None
+    (index,) = indices.sizes()
+    place = index + size if index < 0 else index
+    return place if 0 <= place < size else None
+
+
+def _require_within(indices: Shape, data: Shape, axis: int) -> None:
+    axis = positive_axis(axis, len(data))
+    require(len(indices) == len(data), "the indices must have the data's rank")
+    require(
+        all(indices[other] <= data[other] for other in range(len(data)) if other != axis),
+        f"apart from axis {axis}, the indices must be no larger than the data",
+    )
+
+
+def _element_places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    grid = np.indices(indices.shape, sparse=True)
+    return replaced(grid, axis % x.ndim, wrap_indices(indices, x.shape[axis]))
+
+
+def _slices_shape(data: Shape, indices: Shape, batch: int) -> Shape:
+    require(0 <= batch < len(indices), f"the indices need more than {batch} axes")
+    end = batch + int(indices[-1])
+    require(end <= len(data), f"the indices address {end} axes, but the data has {len(data)}")
+    require_shape(indices[:batch], data[:batch], "the indices' batch axes")
+    return (*indices[:-1], *data[end:])
+
+
+def _slice_places(x: Array, indices: Array, batch: int) -> tuple[Array, ...]:
+    """Indices into `x[None]`, whose extra axis gives a result even to positions of length 0."""
+    grid = np.indices(indices.shape[:-1], sparse=True)[:batch]
+    places = (wrap_indices(indices[..., k], x.shape[batch + k]) for k in range(indices.shape[-1]))
+    return (np.zeros(indices.shape[:-1], np.intp), *grid, *places)

@@ -1,0 +1,171 @@
+"""Layers that reorder, select or repeat a tensor's elements by position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lamella.formula.expression import Expression, Tensor
+from lamella.graph import Array, TensorDescription
+from lamella.layers.parameters import Rearranging, axes_of, descriptions, vector_of
+from lamella.layers.rules import broadcast, broadcast_shapes, common_type, require
+from lamella.sizes import Size, ceil_divide, maximum, minimum, same
+
+_ENDLESS = 2**62  # A slice's bound beyond this means "to the end", whatever the size is.
+
+
+@dataclass(eq=False)
+class Transpose(Rearranging):
+    """Output axis `i` is input axis `permutation[i]`. None reverses the axes."""
+
+    permutation: Sequence[int] | None = None
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        if self.permutation is None:
+            return tuple(reversed(range(rank)))
+        order = tuple(axis + rank if axis < 0 else axis for axis in self.permutation)
+        valid = sorted(order) == list(range(rank))
+        require(valid, f"{list(self.permutation)} is not a permutation of {rank} axes")
+        return order
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x,), dtype = inputs, common_type(inputs)
+        return [TensorDescription(tuple(x.shape[axis] for axis in self.order(x.rank)), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        return [inputs[0].transpose(self.order(inputs[0].ndim))]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        (x,), (output,) = inputs, self.describe(described)
+        order = self.order(output.rank)
+        inverse = [order.index(axis) for axis in range(output.rank)]
+        return [Tensor(output.shape, x.dtype, lambda i: x[[i[axis] for axis in inverse]])]
+
+
+class Span(NamedTuple):
+    """Along one axis, output `i` is input `start + i * step`."""
+
+    start: Size
+    step: int
+    length: Size
+
+    def as_slice(self) -> slice:
+        stop = self.start + self.length * self.step
+        return slice(self.start, None if stop < 0 else stop, self.step) if self.length else slice(0)
+
+    def place(self, index: Expression) -> Expression:
+        index = index if self.step == 1 else index * self.step
+        return index if same(self.start, 0) else index + self.start
+
+
+@dataclass(eq=False)
+class Slice(Rearranging):
+    """Inputs: data, starts, ends and, optionally, axes and steps.
+
+    Negative bounds count from the end, and all are clamped to the axis.
+    """
+
+    arity = (3, 5)
+
+    def spans(self, inputs: Sequence[TensorDescription]) -> list[Span]:
+        """What is kept of each axis."""
+        x, starts, ends = inputs[0], vector_of(inputs[1], "starts"), vector_of(inputs[2], "ends")
+        axes = axes_of(inputs[3], x.rank) if len(inputs) > 3 else list(range(len(starts)))
+        steps = vector_of(inputs[4], "steps") if len(inputs) > 4 else [1] * len(starts)
+        require(
+            len(starts) == len(ends) == len(axes) == len(steps) <= x.rank,
+            f"starts, ends, axes and steps must have one length, of at most {x.rank}",
+        )
+        spans = [Span(0, 1, size) for size in x.shape]
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            spans[axis] = _span(x.shape[axis], start, end, int(step))
+        return spans
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs[:1])
+        return [TensorDescription(tuple(span.length for span in self.spans(inputs)), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        return [inputs[0][(*(span.as_slice() for span in self.spans(descriptions(inputs))), ...)]]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        return [sliced(inputs[0], self.spans(described))]
+
+
+@dataclass(eq=False)
+class Expand(Rearranging):
+    """Inputs: data and a shape, which broadcast against each other."""
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype, shape = common_type(inputs[:1]), vector_of(inputs[1], "the shape")
+        require(all(size >= 0 for size in shape), f"the shape {shape} has a negative size")
+        return [TensorDescription(broadcast_shapes((inputs[0].shape, tuple(shape))), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, shape = inputs
+        return [np.broadcast_to(x, np.broadcast_shapes(x.shape, shape.ravel().tolist()))]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        return [broadcast(inputs[0], self.describe(described)[0].shape)]
+
+
+@dataclass(eq=False)
+class Tile(Rearranging):
+    """Inputs: data, and how many copies of it go along each axis."""
+
+    arity = (2, 2)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        x, dtype, repeats = inputs[0], common_type(inputs[:1]), vector_of(inputs[1], "repeats")
+        valid = len(repeats) == x.rank and all(count >= 0 for count in repeats)
+        require(valid, f"repeats must be {x.rank} numbers from 0 up, but is {repeats}")
+        shape = tuple(size * count for size, count in zip(x.shape, repeats, strict=True))
+        return [TensorDescription(shape, dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.tile(inputs[0], inputs[1].ravel().tolist())]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        x, (output,) = inputs[0], self.describe(described)
+
+        def place(index: Expression, size: Size, tiled: Size) -> Expression | int:
+            return index if same(size, tiled) else 0 if same(size, 1) else index % size
+
+        return [
+            Tensor(output.shape, x.dtype, lambda i: x[list(map(place, i, x.shape, output.shape))])
+        ]
+
+
+def sliced(x: Tensor, spans: Sequence[Span]) -> Tensor:
+    shape = tuple(span.length for span in spans)
+    return Tensor(shape, x.dtype, lambda indices: x[list(map(Span.place, spans, indices))])
+
+
+def _span(size: Size, start: Size, end: Size, step: int) -> Span:
+    require(step != 0, "a step must not be 0")
+
+    def clamped(bound: Size, low: int, high: Size) -> Size:
+        if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+            return high if bound > 0 else minimum(low, high)
+        return minimum(maximum(bound + size if bound < 0 else bound, low), high)
+
+    if step > 0:
+        start = clamped(start, 0, size)
+        distance = clamped(end, 0, size) - start
+    else:
+        start = clamped(start, 0, size - 1)
+        distance = start - clamped(end, -1, size - 1)
+    if abs(step) >= _ENDLESS:
+        return Span(start, 1, minimum(maximum(distance, 0), 1))
+    return Span(start, step, maximum(ceil_divide(distance, abs(step)), 0))

@@ -1,0 +1,168 @@
+"""Layers that combine the elements along axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
+
+import numpy as np
+
+from lamella import formula as f
+from lamella import sizes
+from lamella.formula.expression import Expression, Tensor, apply
+from lamella.formula.functions import reduce
+from lamella.formula.operations import OPERATIONS, identity, kind_of
+from lamella.graph import Array, DType, Layer, TensorDescription
+from lamella.layers.parameters import axes_of, descriptions, replaced, scalar_of
+from lamella.layers.rules import common_type, positive_axis, require, working_type
+from lamella.sizes import Size, product
+
+_LONGEST_RESCAN = 1024  # A running total as a formula costs the square of the axis's length.
+
+
+class ReduceOperation(StrEnum):
+    SUM = auto()
+    MEAN = auto()
+    PRODUCT = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
+
+
+_COMBINERS = {
+    "sum": "add",
+    "mean": "add",
+    "product": "multiply",
+    "minimum": "minimum",
+    "maximum": "maximum",
+}
+
+_ON_SIZES: dict[str, Callable[[list[Size]], Size]] = {
+    "sum": sum,
+    "product": product,
+    "minimum": functools.partial(functools.reduce, sizes.minimum),
+    "maximum": functools.partial(functools.reduce, sizes.maximum),
+}
+
+
+@dataclass(eq=False)
+class Reduce(Layer):
+    """Inputs: data and, optionally, the axes to reduce. Without that input, all are reduced.
+
+    An empty list of axes reduces none, unless `empty_axes_mean_all` is set.
+    """
+
+    operation: ReduceOperation
+    keep_dims: bool = True
+    empty_axes_mean_all: bool = False
+
+    arity = (1, 2)
+
+    def axes(self, inputs: Sequence[TensorDescription]) -> tuple[int, ...]:
+        """The reduced axes, counted from the front and in order."""
+        rank = inputs[0].rank
+        listed = axes_of(inputs[1], rank, repeats=True) if len(inputs) > 1 else None
+        everything = listed is None or (not listed and self.empty_axes_mean_all)
+        return tuple(range(rank) if everything else sorted(set(listed or ())))
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        dtype = common_type(inputs[:1], OPERATIONS[_COMBINERS[self.operation]].kinds)
+        axes, old = self.axes(inputs), enumerate(inputs[0].shape)
+        shape = (1 if a in axes else size for a, size in old if self.keep_dims or a not in axes)
+        return [TensorDescription(tuple(shape), dtype)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x, axes = inputs[0], self.axes(descriptions(inputs))
+        name, dtype = _COMBINERS[self.operation], self._total_type(x.dtype)
+        # NumPy sums pairwise only along the last axis. Elsewhere float32 would drift.
+        dtype = np.dtype(np.float64) if name == "add" and kind_of(dtype) == "f" else dtype
+        function: Any = OPERATIONS[name].function
+        y = function.reduce(x, axes, dtype, keepdims=self.keep_dims, initial=identity(name, dtype))
+        if self.operation == ReduceOperation.MEAN:
+            count = np.array(product(x.shape[axis] for axis in axes), dtype)
+            y = OPERATIONS["divide"].function(np.asarray(y), count)
+        return [np.asarray(y).astype(x.dtype, copy=False)]
+
+    def fold_sizes(self, inputs: Sequence[TensorDescription]) -> list[Array] | None:
+        value, shape = inputs[0].value, self.describe(inputs)[0].shape
+        if value is None or self.operation not in _ON_SIZES or product(shape) != 1:
+            return None
+        return [np.array([_ON_SIZES[self.operation](inputs[0].sizes())], object).reshape(shape)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        x, (output,), axes = inputs[0], self.describe(described), self.axes(described)
+        extents, dtype = [x.shape[axis] for axis in axes], self._total_type(x.dtype)
+        kept = [axis for axis in range(len(x.shape)) if self.keep_dims or axis not in axes]
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            def term(inner: tuple[Expression, ...]) -> Expression:
+                places = dict(zip((*kept, *axes), (*indices, *inner), strict=True))
+                return f.cast(x[[places[axis] for axis in range(len(x.shape))]], dtype)
+
+            total = reduce(_COMBINERS[self.operation], extents, term)
+            mean = self.operation == ReduceOperation.MEAN
+            return f.cast(total / product(extents) if mean else total, x.dtype)
+
+        return [Tensor(output.shape, output.dtype, element)]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return product(inputs[0].shape)
+
+    def _total_type(self, dtype: DType) -> DType:
+        if self.operation == ReduceOperation.MEAN and dtype.kind in "iu":
+            return np.dtype(f"{dtype.kind}8")
+        return working_type(dtype)
+
+
+@dataclass(eq=False)
+class Cumulative(Layer):
+    """Inputs: data and an axis. Each output is the sum or the product of the elements so far.
+
+    `exclusive` leaves out the element itself, and `reverse` starts from the end.
+    """
+
+    operation: ReduceOperation = ReduceOperation.SUM
+    exclusive: bool = False
+    reverse: bool = False
+
+    arity = (2, 2)
+
+    def axis(self, inputs: Sequence[TensorDescription]) -> int:
+        return positive_axis(int(scalar_of(inputs[1], "the axis")), inputs[0].rank)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require(self.operation != ReduceOperation.MEAN, "a running mean is not offered")
+        self.axis(inputs)
+        return [TensorDescription(inputs[0].shape, common_type(inputs[:1], "fi"))]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        axis, name = self.axis(descriptions(inputs)), _COMBINERS[self.operation]
+        dtype, step = working_type(inputs[0].dtype), -1 if self.reverse else 1
+        function: Any = OPERATIONS[name].function
+        y = function.accumulate(inputs[0].swapaxes(0, axis)[::step].astype(dtype), dtype=dtype)
+        if self.exclusive:
+            y = np.concatenate((np.full_like(y[:1], identity(name, dtype)), y[:-1]))
+        return [y[::step].swapaxes(0, axis).astype(inputs[0].dtype, copy=False)]
+
+    def formula(
+        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
+    ) -> list[Tensor] | None:
+        x, axis, name = inputs[0], self.axis(described), _COMBINERS[self.operation]
+        dtype = working_type(x.dtype)
+        if x.shape[axis] > _LONGEST_RESCAN:
+            return None
+
+        def element(indices: tuple[Expression, ...]) -> Expression:
+            def term(inner: tuple[Expression, ...]) -> Expression:
+                pair = (indices[axis], inner[0]) if self.reverse else (inner[0], indices[axis])
+                counts = apply("less" if self.exclusive else "less_equal", *pair)
+                value = f.cast(x[replaced(indices, axis, *inner)], dtype)
+                return f.where(counts, value, identity(name, dtype))
+
+            return f.cast(reduce(name, [x.shape[axis]], term), x.dtype)
+
+        return [Tensor(x.shape, x.dtype, element)]

@@ -1,0 +1,35 @@
+"""The placeholder for an operator that cannot run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lamella.errors import UnsupportedError
+from lamella.graph import Array, Layer, TensorDescription
+
+
+@dataclass(eq=False)
+class StandIn(Layer):
+    """Keeps the place of an unsupported operator, so that its network can be inspected or edited.
+
+    It has `count` outputs, of which nothing is known.
+    """
+
+    operator: str
+    reason: str = "the operator is unknown"
+    count: int = 1
+
+    arity = (0, None)
+
+    @property
+    def output_count(self) -> int:
+        return self.count
+
+    @property
+    def deterministic(self) -> bool:
+        return False
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        return [TensorDescription.unknown()] * self.count
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        raise UnsupportedError(f"{self.operator} cannot run: {self.reason}")
