@@ -4,9 +4,11 @@ from lamella import formula, layers
 from lamella.errors import BackendError, InputError, LamellaError, ModelError, UnsupportedError
 from lamella.formats import load
 from lamella.graph import Layer, Network, TensorDescription, TensorSpec
+from lamella.runtime import Engine, compile
 
 __all__ = [
     "BackendError",
+    "Engine",
     "InputError",
     "LamellaError",
     "Layer",
@@ -15,6 +17,7 @@ __all__ = [
     "TensorDescription",
     "TensorSpec",
     "UnsupportedError",
+    "compile",
     "formula",
     "layers",
     "load",

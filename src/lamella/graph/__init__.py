@@ -14,7 +14,14 @@ from lamella.graph.description import (
 from lamella.graph.evaluate import Call, ControlFlow, describe_layer, evaluate, run_layer
 from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
 from lamella.graph.network import Network, bodies_of
-from lamella.graph.terminals import Constant, Input, Output, SizeConstant, constant_value
+from lamella.graph.terminals import (
+    Constant,
+    Input,
+    Output,
+    SizeConstant,
+    constant_value,
+    is_terminal,
+)
 
 __all__ = [
     "Array",
@@ -41,5 +48,6 @@ __all__ = [
     "describe_layer",
     "element_type",
     "evaluate",
+    "is_terminal",
     "run_layer",
 ]

@@ -228,7 +228,9 @@ def bodies_of(layer: Layer) -> dict[str, Network]:
 
 def _declared_shape(name: str, shape: Sequence[int | str | None]) -> DeclaredShape:
     def valid(size: object) -> bool:
-        return int(size) >= 0 if isinstance(size, int | np.integer) else isinstance(size, str | None)
+        return (
+            int(size) >= 0 if isinstance(size, int | np.integer) else isinstance(size, str | None)
+        )
 
     if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
         raise ModelError(

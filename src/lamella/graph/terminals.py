@@ -97,6 +97,11 @@ class SizeConstant(Layer):
         raise ModelError("a SizeConstant has a value only in a plan that is bound to input sizes")
 
 
+def is_terminal(layer: Layer) -> bool:
+    """Whether a layer only holds or passes on a tensor, and so needs no back end."""
+    return isinstance(layer, Input | Output | Constant | SizeConstant)
+
+
 def constant_value(tensor: OutputSlot) -> Array | None:
     """The tensor's value, if a Constant produces it."""
     return tensor.layer.value if isinstance(tensor.layer, Constant) else None

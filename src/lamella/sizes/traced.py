@@ -144,6 +144,15 @@ def hint(size: Size) -> int:
     return size.value if isinstance(size, Traced) else size
 
 
+def magnitude(size: Size) -> int:
+    """A hint for ordering sizes, in which no traced factor counts as less than two.
+
+    A stride then ranks above the next one even while the axis between them has one element.
+    """
+    number, factors = _factorise(size)
+    return abs(number) * math.prod(max(abs(factor.value), 2) for factor in factors)
+
+
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal whatever the input is. It records no guard."""
     if isinstance(a, Traced) or isinstance(b, Traced):

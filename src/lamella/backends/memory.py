@@ -1,0 +1,89 @@
+"""Laying tensors out in one arena from their lifetimes, and allocating large blocks."""
+
+import contextlib
+import functools
+import mmap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lamella.errors import InputError
+from lamella.sizes import Size, magnitude, maximum, round_up
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+
+
+class Lifetime(NamedTuple):
+    """A buffer's bytes, and the first and last step that use it."""
+
+    size: Size
+    first: int
+    last: int
+
+
+def plan_arena(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
+    """An offset for each buffer, and the arena's size.
+
+    The buffers are stacked on today's sizes, largest first into the lowest gap. Each offset is
+    then restated as the largest end of the live buffers below it, which is valid at every size.
+    """
+    sizes = [round_up(buffer.size, ALIGNMENT) for buffer in buffers]
+    typical = [max(magnitude(size), ALIGNMENT) for size in sizes]
+    rivals = _overlapping(buffers)
+    trial: dict[int, int] = {}
+    for index in sorted(range(len(buffers)), key=lambda index: -typical[index]):
+        offset = 0
+        taken = ((trial[r], trial[r] + typical[r]) for r in rivals[index] if r in trial)
+        for start, end in sorted(taken):
+            if offset + typical[index] <= start:
+                break
+            offset = max(offset, end)
+        trial[index] = offset
+
+    offsets: dict[int, Size] = {}
+    ends: dict[int, Size] = {}
+    for index in sorted(trial, key=trial.__getitem__):
+        offsets[index] = _largest([ends[rival] for rival in rivals[index] if rival in ends])
+        ends[index] = offsets[index] + sizes[index]
+    return [offsets[index] for index in range(len(buffers))], _largest(list(ends.values()))
+
+
+def _overlapping(buffers: Sequence[Lifetime]) -> list[list[int]]:
+    rivals: list[list[int]] = [[] for _ in buffers]
+    live: list[int] = []
+    for index in sorted(range(len(buffers)), key=lambda index: buffers[index].first):
+        live = [other for other in live if buffers[other].last >= buffers[index].first]
+        for other in live:
+            rivals[index].append(other)
+            rivals[other].append(index)
+        live.append(index)
+    return rivals
+
+
+def _largest(sizes: list[Size]) -> Size:
+    distinct = {id(size): size for size in sizes}
+    # The largest go first, so that most of the others are seen to be smaller at every size.
+    ordered = sorted(distinct.values(), key=magnitude, reverse=True)
+    return functools.reduce(maximum, ordered, 0)
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Uninitialised bytes on a cache line. Large blocks lie on huge pages where those exist."""
+    try:
+        if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return _aligned(np.empty(size + ALIGNMENT, np.uint8), size, ALIGNMENT)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        block = mmap.mmap(-1, int(round_up(size, HUGE_PAGE)) + HUGE_PAGE, flags)
+    except (MemoryError, OSError, OverflowError, ValueError):
+        raise InputError(f"cannot allocate {size:,} bytes; use smaller inputs") from None
+    with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(block, np.uint8), size, HUGE_PAGE)
+
+
+def _aligned(block: NDArray[np.uint8], size: int, alignment: int) -> NDArray[np.uint8]:
+    start = -block.ctypes.data % alignment
+    return block[start : start + size]

@@ -1,0 +1,90 @@
+"""What the runtime asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from lamella.graph import Layer, Network
+from lamella.sizes import Size
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+class Step(NamedTuple):
+    """One unit of work: where it runs, its algorithm, and the layers of the model it stands for."""
+
+    backend: str
+    kernel: str
+    layers: tuple[str, ...]
+
+
+class StepTime(NamedTuple):
+    step: Step
+    seconds: float
+    operations: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    fusion: bool = True
+    winograd: bool = True
+
+
+class BoundProgram(ABC):
+    """A program at one input size. Several threads may run it at once."""
+
+    activation_bytes: int = 0
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any], times: list[StepTime] | None) -> list[Any]:
+        """Compute the outputs. If `times` is a list, time each step and append to it."""
+
+
+class Program(ABC):
+    """A prepared network: immutable, good for many input sizes, and picklable for the cache."""
+
+    kernels_built: int = 0
+
+    @property
+    @abstractmethod
+    def steps(self) -> Sequence[Step]:
+        """What a run does, in order."""
+
+    @abstractmethod
+    def bind(self, variables: Sequence[int]) -> BoundProgram:
+        """Fix the sizes, given the values of the variables that they were traced from."""
+
+
+class Backend(ABC):
+    name: str
+
+    def unavailable(self) -> str | None:
+        """Why the back end cannot start here, or None if it can."""
+        return None
+
+    @abstractmethod
+    def unsupported(self, layer: Layer) -> str | None:
+        """Why the back end cannot run a layer, or None if it can.
+
+        A layer that will be planned later has no descriptions: answer for its type alone.
+        """
+
+    @abstractmethod
+    def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
+        """Turn a described network of supported layers into a program. It may edit the network."""
+
+    def fingerprint(self) -> str | None:
+        """All that shapes programs besides the network and the settings. None forbids caching."""
+        return None
+
+
+def model_names(layers: Iterable[Layer]) -> tuple[str, ...]:
+    """The names, in the user's model, of the nodes that these layers stand for."""
+    return tuple(dict.fromkeys(origin.name for layer in layers for origin in layer.origins))
+
+
+def count_operations(layer: Layer) -> Size:
+    inputs = [source.described for source in layer.sources]
+    return layer.operations(inputs, [slot.described for slot in layer.outputs])

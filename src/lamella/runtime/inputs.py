@@ -1,0 +1,124 @@
+"""Checking what a caller passes to `run`, and making sure that results are the caller's own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.errors import InputError
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, DType, Kind, TensorSpec, element_type
+
+
+def check_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:
+    """The inputs in the model's order, converted to the declared types."""
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise InputError(
+            f"expected a dict of inputs by name, but got {type(given).__name__}; {_expected(specs)}"
+        )
+    if len(given) != len(specs) or any(spec.name not in given for spec in specs):
+        _check_names(specs, given)
+    return [_check(spec, given.get(spec.name)) for spec in specs]
+
+
+def check_shape(spec: TensorSpec, shape: Sequence[int | str | None]) -> None:
+    if spec.shape is None:
+        return
+    if len(shape) != len(spec.shape):
+        raise InputError(
+            f"input {spec.name!r} must have rank {len(spec.shape)}, as {spec}, but got the shape "
+            f"{list(shape)} of rank {len(shape)}; add or remove axes"
+        )
+    for axis, size in enumerate(spec.shape):
+        if size != shape[axis] and isinstance(size, int):
+            raise InputError(
+                f"input {spec.name!r} must be {spec}, but got the shape {list(shape)}; "
+                f"give axis {axis} the size {size}"
+            )
+
+
+def owned(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """The outputs, with copies of any that share memory with an input, a weight or each other."""
+    taken = {id(x) for value in inputs for x in (value if type(value) is list else (value,))}
+
+    def own(x: Any) -> Any:
+        if type(x) is not np.ndarray:
+            return None if x is None else [own(item) for item in x]
+        if id(x) in taken or not (x.flags.owndata and x.flags.carray):
+            return x.copy()
+        taken.add(id(x))
+        return x
+
+    return [own(x) for x in outputs]
+
+
+def _check_names(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> None:
+    names = {spec.name for spec in specs}
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"the model has no input {_quoted(unknown)}; {_expected(specs)}")
+    if missing := [spec.name for spec in specs if spec.name not in given and not spec.optional]:
+        raise InputError(f"input {_quoted(missing)} is missing; {_expected(specs)}")
+
+
+def _check(spec: TensorSpec, value: Any) -> Any:
+    if value is None and spec.optional:
+        return None
+    if spec.kind == Kind.SEQUENCE:
+        if not isinstance(value, list | tuple):
+            raise InputError(
+                f"input {spec.name!r} must be a {spec}, but got {type(value).__name__}; "
+                "pass a list of arrays"
+            )
+        return [_as_array(spec, item) for item in value]
+    if type(value) is not np.ndarray or value.dtype != spec.dtype:
+        value = _as_array(spec, value)
+    if value.shape != spec.shape:
+        check_shape(spec, value.shape)
+    return value
+
+
+def _as_array(spec: TensorSpec, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
+    dtype = element_type(array.dtype) if spec.dtype is None else spec.dtype
+    if array.dtype.hasobject and not all(isinstance(x, str | bytes) for x in array.flat):
+        raise InputError(f"input {spec.name!r} must be {spec}, but got {type(value).__name__}")
+    if array.dtype == dtype:
+        return array
+    if _family(array.dtype) != _family(dtype) and (array.size or isinstance(value, np.ndarray)):
+        raise InputError(
+            f"input {spec.name!r} must be {dtype}, but got {array.dtype}; "
+            f"if that is what you mean, convert it with .astype('{dtype}')"
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if not _fits(array, converted):
+        raise InputError(
+            f"input {spec.name!r} must be {dtype}, but got {array.dtype} values that do not fit it"
+        )
+    return converted
+
+
+def _family(dtype: DType) -> str:
+    other = dtype.kind in "cmM" or dtype.names is not None or dtype.name.startswith("void")
+    return dtype.kind if other else kind_of(dtype)
+
+
+def _fits(original: Array, converted: Array) -> bool:
+    match _family(converted.dtype):
+        case "f":
+            return bool((np.isfinite(converted) == np.isfinite(original)).all())
+        case "i":
+            same_sign = (converted < 0) == (original < 0)
+            return bool((same_sign & (converted.astype(original.dtype) == original)).all())
+    return True
+
+
+def _expected(specs: Sequence[TensorSpec]) -> str:
+    return "the model takes " + (", ".join(f"{s.name!r}: {s}" for s in specs) or "no inputs")
+
+
+def _quoted(names: Sequence[object]) -> str:
+    return ", ".join(map(repr, names))

@@ -1,0 +1,76 @@
+"""The arguments of `compile`, checked and resolved."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from lamella.backends import Backend, Settings
+from lamella.errors import BackendError, InputError, UnsupportedError
+
+_BACKENDS = {
+    "cpu": ("lamella.backends.cpu.backend", "Cpu"),
+    "reference": ("lamella.backends.reference", "Reference"),
+}
+_MOST_THREADS = 1024
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. It holds nothing of this machine, so a pickle can carry it."""
+
+    backends: tuple[str | Backend, ...]
+    threads: int | None
+    precision: str
+    fusion: bool
+    winograd: bool
+
+    def __post_init__(self) -> None:
+        if self.precision not in list(Precision):
+            raise InputError(f"precision is {self.precision!r}; choose from {', '.join(Precision)}")
+        if self.precision != Precision.FP32:
+            raise UnsupportedError(f"precision {self.precision} is not supported; use fp32")
+        whole = isinstance(self.threads, int | np.integer)
+        if self.threads is not None and not (whole and 1 <= self.threads <= _MOST_THREADS):
+            raise InputError(
+                f"threads is {self.threads!r}; give a whole number from 1 to {_MOST_THREADS}, "
+                "or None for all the cores that this process may use"
+            )
+
+    def settings(self) -> Settings:
+        return Settings(int(self.threads or usable_cores()), bool(self.fusion), bool(self.winograd))
+
+    def start_backends(self) -> Sequence[Backend]:
+        if not self.backends:
+            raise BackendError(
+                f"the list of back ends is empty; choose from {', '.join(_BACKENDS)}"
+            )
+        return [_start(backend) for backend in self.backends]
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    return os.cpu_count() or 1
+
+
+def _start(choice: str | Backend) -> Backend:
+    if isinstance(choice, Backend):
+        backend = choice
+    elif isinstance(choice, str) and choice in _BACKENDS:
+        module, name = _BACKENDS[choice]
+        backend = getattr(importlib.import_module(module), name)()
+    else:
+        raise BackendError(f"there is no back end {choice!r}; choose from {', '.join(_BACKENDS)}")
+    if reason := backend.unavailable():
+        raise BackendError(f"the {backend.name} back end cannot start: {reason}")
+    return backend

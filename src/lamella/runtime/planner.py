@@ -1,0 +1,176 @@
+"""Making a plan: specialise a network, optimise it, place its layers and prepare each part."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lamella import debug
+from lamella.backends import Backend, Program, Settings, Step
+from lamella.backends.known import KnownValues
+from lamella.backends.seam import Progress, model_names
+from lamella.graph import (
+    Constant,
+    DeclaredShape,
+    DType,
+    Kind,
+    Layer,
+    Network,
+    OutputSlot,
+    TensorDescription,
+)
+from lamella.graph.extract import extract
+from lamella.graph.specialise import Specialised, specialise, unify_sizes
+from lamella.optimizer import optimize
+from lamella.runtime.placement import assign, partition, with_bodies
+from lamella.runtime.signature import declare, signature_of, trace_inputs
+from lamella.sizes import Replay, Trace
+
+Wanted = Mapping[int, DeclaredShape | None]
+HOST = "host"  # The back end that steps name when the runtime itself runs them.
+
+
+def _quiet(what: str, done: int, total: int) -> None:
+    """The progress callback of those who pass none."""
+
+
+@dataclass
+class Context:
+    """What all the stages of one engine share."""
+
+    backends: Sequence[Backend]
+    settings: Settings
+    progress: Progress = _quiet
+    plans: int = 0
+    kernels_built: int = 0
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def __reduce__(self) -> tuple[type["Context"], tuple[Sequence[Backend], Settings]]:
+        return Context, (self.backends, self.settings)
+
+
+class Part(NamedTuple):
+    """A program or a control-flow layer, and the numbers of the tensors it reads and writes."""
+
+    work: Program | Layer
+    reads: list[int]
+    writes: list[int]
+
+
+class Remainder(NamedTuple):
+    """The layers that wait for a plan's results, which are this network's inputs."""
+
+    network: Network
+    wanted: Wanted
+
+
+@dataclass(eq=False)
+class Plan:
+    """How to run a network, or its first layers, at every size that passes the guards."""
+
+    wanted: Wanted
+    form: tuple[object, ...]
+    guards: Replay
+    known: KnownValues
+    parts: list[Part]
+    results: list[int]
+    remainder: Remainder | None
+    # For each output of the whole network, its form as far as this plan knows it.
+    outlines: list[tuple[DType, DeclaredShape] | None]
+
+
+def make_plan(
+    network: Network,
+    inputs: Sequence[TensorDescription],
+    wanted: Wanted,
+    context: Context,
+    *,
+    trial: bool = False,
+) -> Plan | None:
+    """A plan for inputs like these, or None if it wants values that guessed inputs lack."""
+    specs = [edge.spec for edge in network.inputs]
+    while True:
+        trace = Trace(trial=trial)
+        special = specialise(network, trace_inputs(trace, inputs, specs, wanted))
+        if special.wanted <= wanted.keys():
+            break
+        if any(inputs[index].value is None for index in special.wanted):
+            return None
+        wanted = dict.fromkeys(special.wanted) | dict(wanted)
+    unify_sizes(special.network, trace)
+    outlines = _outlines(special.network)
+    now, remainder = _cut(special)
+    optimize(now, fusion=context.settings.fusion)
+
+    numbers = {edge.outputs[0]: index for index, edge in enumerate(now.inputs)}
+
+    def number(slots: Sequence[OutputSlot]) -> list[int]:
+        return [numbers.setdefault(slot, len(numbers)) for slot in slots]
+
+    # The layers of bodies and of later stages are asked about too, to list every blocker at once.
+    chosen = assign(
+        with_bodies([*now, *(remainder.network if remainder else ())]), context.backends
+    )
+    parts = []
+    for backend, layers in partition(now, chosen):
+        if backend is None:
+            parts.append(
+                Part(layers[0].clone(), number(layers[0].sources), number(layers[0].outputs))
+            )
+            continue
+        piece = extract(layers)
+        program = backend.prepare(piece.network, context.settings, context.progress)
+        parts.append(Part(program, number(piece.inputs), number(piece.outputs)))
+        context.kernels_built += program.kernels_built
+        for step in program.steps:
+            debug.log(debug.Level.STEPS, f"{step.backend} {step.kernel}: {', '.join(step.layers)}")
+    results = number([output.sources[0] for output in now.outputs])
+    known = KnownValues({index: slot.layer for slot, index in numbers.items()})
+    context.plans += 1
+    form, guards = signature_of(inputs, wanted).form, Replay([], trace.guards.values())
+    return Plan(wanted, form, guards, known, parts, results, remainder, outlines)
+
+
+def unplanned_steps(layers: Sequence[Layer], context: Context) -> list[Step]:
+    """Where layers are expected to run, once their sizes are known."""
+    chosen = assign(with_bodies(layers), context.backends)
+    names = {layer: HOST if backend is None else backend.name for layer, backend in chosen.items()}
+    return [Step(names[x], "unplanned", model_names([x])) for x in layers if x in names]
+
+
+def _cut(special: Specialised) -> tuple[Network, Remainder | None]:
+    """The layers that can be planned now, with outputs for what the deferred ones read."""
+    network = special.network
+    if not special.deferred:
+        return network, None
+    deferred = [layer for layer in network.ordered() if layer in special.deferred]
+    later = extract(deferred, [output.sources[0] for output in network.outputs], (Constant,))
+    wanted: dict[int, DeclaredShape | None] = {}
+    for index, edge in enumerate(later.network.inputs):
+        description, edge.outputs[0].description = edge.outputs[0].described, None
+        if description.kind == Kind.TENSOR:
+            edge.shape = declare(description.shape)
+        if description.value is not None:
+            wanted[index] = declare(description.value.ravel().tolist())
+    for layer in (*network.outputs, *deferred):
+        network.remove(layer)
+    for index, slot in enumerate(later.inputs):
+        network.add_output(str(index), slot)
+    network.remove_unused()
+    return network, Remainder(later.network, wanted)
+
+
+def _outlines(network: Network) -> list[tuple[DType, DeclaredShape] | None]:
+    """Each output's type and shape, in which a size is named if it is one of the inputs'."""
+    names = {
+        id(size): name
+        for edge in network.inputs
+        for size, name in zip(edge.outputs[0].described.shape, edge.shape or (), strict=False)
+    }
+    descriptions = [output.sources[0].description for output in network.outputs]
+    return [
+        (x.dtype, tuple(s if isinstance(s, int) else names.get(id(s)) for s in x.shape))
+        if x is not None and x.kind == Kind.TENSOR
+        else None
+        for x in descriptions
+    ]

@@ -1,0 +1,167 @@
+"""Running a network at whatever size comes: find a plan, bind it, and hand on what is left."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.backends import BoundProgram, Program, Step, StepTime
+from lamella.backends.seam import model_names
+from lamella.errors import InputError, ModelError
+from lamella.graph import ControlFlow, Layer, Network, TensorDescription, bodies_of
+from lamella.graph.evaluate import blamed_on
+from lamella.optimizer import optimize
+from lamella.runtime.planner import HOST, Context, Plan, Wanted, make_plan, unplanned_steps
+from lamella.runtime.signature import signature_of
+
+_MOST_PLANS = 16
+_MOST_SIZES = 64
+
+
+class Stage:
+    """A network and its plans. Where data decides a size, a plan ends and a later stage begins."""
+
+    def __init__(self, network: Network, context: Context, wanted: Wanted | None = None) -> None:
+        self.network, self.context = network, context
+        self.wanted: Wanted = wanted or {}
+        self._routes: list[_Route] = []  # The most recently bound first.
+        self._bound: dict[tuple[Any, ...], _Bound] = {}
+        self._latest: _Bound | None = None
+
+    def run(self, inputs: Sequence[Any], times: list[StepTime] | None = None) -> list[Any]:
+        stage: Stage | None = self
+        values = list(inputs)
+        while stage is not None:
+            bound = stage._latest = stage._bound.get(stage._key(values)) or stage._bind(values)
+            values, stage = bound.run(values, times), bound.route.next_stage
+        return values
+
+    def plan(self, inputs: Sequence[TensorDescription], *, trial: bool = False) -> Plan | None:
+        """Add a plan for inputs like these, unless it needs values that they lack."""
+        plan = make_plan(self.network, inputs, self.wanted, self.context, trial=trial)
+        if plan is not None:
+            self.wanted = plan.wanted
+            self._routes = [_Route(plan, self.context), *self._routes[: _MOST_PLANS - 1]]
+        return plan
+
+    def steps(self) -> Iterator[Step]:
+        """The steps of the latest run, or those that the first one is expected to take."""
+        route = self._latest.route if self._latest else next(iter(self._routes), None)
+        if route is None:
+            yield from unplanned_steps(self.network.ordered(), self.context)
+            return
+        for program in route.programs:
+            yield from program.steps
+        if route.next_stage is not None:
+            yield from route.next_stage.steps()
+
+    def activation_bytes(self) -> int:
+        if self._latest is None:
+            return 0
+        later = self._latest.route.next_stage
+        own = sum(program.activation_bytes for program, _, _ in self._latest.parts)
+        return own + (later.activation_bytes() if later else 0)
+
+    def _key(self, values: list[Any]) -> tuple[Any, ...]:
+        key = [(x.shape, x.dtype) if type(x) is np.ndarray else _form(x) for x in values]
+        for index in self.wanted:
+            value = values[index]
+            if isinstance(value, np.ndarray):
+                key.append(
+                    (index, repr(value.tolist()) if value.dtype.hasobject else value.tobytes())
+                )
+        return tuple(key)
+
+    def _bind(self, values: list[Any]) -> "_Bound":
+        inputs = [TensorDescription.of(value) for value in values]
+        with self.context.lock:
+            bound = self._bind_known(inputs)
+            if bound is None:
+                self._plan_for_run(inputs)
+                bound = self._bind_known(inputs)
+                assert bound is not None, "a plan must pass its own guards"
+            if len(self._bound) >= _MOST_SIZES:
+                del self._bound[next(iter(self._bound))]
+            self._bound[self._key(values)] = bound
+        return bound
+
+    def _bind_known(self, inputs: list[TensorDescription]) -> "_Bound | None":
+        for route in self._routes:
+            form, variables = signature_of(inputs, route.plan.wanted)
+            if form == route.plan.form and route.plan.guards(variables) is not None:
+                self._routes = [route, *(other for other in self._routes if other is not route)]
+                return _Bound(route, variables)
+        return None
+
+    def _plan_for_run(self, inputs: list[TensorDescription]) -> None:
+        try:
+            self.plan(inputs)
+        except ModelError as error:
+            raise InputError(f"the model cannot run on these inputs: {error}") from None
+
+
+def _form(value: Any) -> tuple[Any, Any]:
+    description = TensorDescription.of(value)
+    return description.kind, description.dtype
+
+
+class _Route:
+    """A plan, with the stages that it leads to."""
+
+    def __init__(self, plan: Plan, context: Context) -> None:
+        self.plan = plan
+        self.programs = [
+            _ControlProgram(part.work, context) if isinstance(part.work, Layer) else part.work
+            for part in plan.parts
+        ]
+        rest = plan.remainder
+        self.next_stage = None if rest is None else Stage(rest.network, context, rest.wanted)
+
+
+class _Bound:
+    """A plan at one input size."""
+
+    def __init__(self, route: _Route, variables: Sequence[int]) -> None:
+        self.route = route
+        self.known = route.plan.known.at(variables)
+        self.parts = [
+            (program.bind(variables), part.reads, part.writes)
+            for program, part in zip(route.programs, route.plan.parts, strict=True)
+        ]
+
+    def run(self, inputs: list[Any], times: list[StepTime] | None) -> list[Any]:
+        values = dict(enumerate(inputs))
+        values.update(self.known)
+        for program, reads, writes in self.parts:
+            values.update(zip(writes, program.run([values[n] for n in reads], times), strict=True))
+        return [values[number] for number in self.route.plan.results]
+
+
+class _ControlProgram(Program, BoundProgram):
+    """A branch or loop that data decides. Python steers it, and each body is a compiled stage."""
+
+    def __init__(self, layer: Layer, context: Context) -> None:
+        assert isinstance(layer, ControlFlow)
+        self.layer = layer
+        self.step = Step(HOST, layer.type, model_names([layer]))
+        self.stages: dict[Network, Stage] = {}
+        for body in bodies_of(layer).values():
+            optimised = body.copy()
+            optimize(optimised, fusion=context.settings.fusion)
+            self.stages[body] = Stage(optimised, context)
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return [self.step, *(step for stage in self.stages.values() for step in stage.steps())]
+
+    def bind(self, variables: Sequence[int]) -> BoundProgram:
+        return self
+
+    def run(self, inputs: Sequence[Any], times: list[StepTime] | None) -> list[Any]:
+        start = time.perf_counter()
+        with blamed_on(self.layer):
+            outputs = self.layer.execute(inputs, lambda body, values: self.stages[body].run(values))
+        if times is not None:
+            times.append(StepTime(self.step, time.perf_counter() - start, 0))
+        return [x if x is None or isinstance(x, list) else np.asarray(x) for x in outputs]

@@ -1,0 +1,62 @@
+"""Whole engines in the cache, so that compiling an unchanged file again parses nothing."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lamella import debug
+from lamella.backends import cache
+from lamella.runtime.engine import Compiled
+from lamella.runtime.options import Options
+
+_SHELF = "programs"
+_HASHED_BYTES = 4 << 20
+
+
+class StoredProgram:
+    """The cache entry for one model file and one set of arguments."""
+
+    def __init__(self, model: Path | bytes, options: Options, arguments: object) -> None:
+        fingerprints = [backend.fingerprint() for backend in options.start_backends()]
+        # With the debug dial up, the user has asked to watch the work being done.
+        self._usable = None not in fingerprints and not debug.enabled(debug.Level.STEPS)
+        identity = _identity(model) if isinstance(model, Path) else hashlib.sha256(model).digest()
+        self._key = cache.key_of(
+            identity, fingerprints, options.settings(), arguments, cache.source_key()
+        )
+
+    def load(self) -> Compiled | None:
+        entry = cache.load(_SHELF, self._key) if self._usable else None
+        if entry is None:
+            return None
+        compiled: Compiled
+        files, compiled = entry
+        return compiled if all(_identity(path) == old for path, old in files) else None
+
+    def save(self, files: Sequence[Path], make: Callable[[], Compiled]) -> Compiled:
+        """Make the engine's state and store it. `files` are those that the model was read from."""
+        identities = [(path.absolute(), _identity(path)) for path in files]
+        compiled = make()
+        if not self._usable:
+            return compiled
+        cache.store(_SHELF, self._key, (identities, compiled))
+        cache.prune(_SHELF)
+        # The stored twin maps the unpacked weights, where they cost no memory until a new plan.
+        twin = self.load()
+        if twin is None:
+            return compiled
+        twin.stage.context.plans = compiled.stage.context.plans
+        twin.stage.context.kernels_built = compiled.stage.context.kernels_built
+        return twin
+
+
+def _identity(path: Path) -> object:
+    """What changes when a file does. A small one can be rewritten within a tick of its clock."""
+    try:
+        status = path.stat()
+        small = status.st_size <= _HASHED_BYTES
+        digest = hashlib.sha256(path.read_bytes()).digest() if small else None
+    except OSError:
+        return None
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return str(path.absolute()), status.st_ino, status.st_size, times, digest
