@@ -1,0 +1,38 @@
+"""Time Lamella, onnxruntime and OpenVINO on the same models, and compare their outputs."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.arguments import build_missing, make_parser, positive
+from benchmarks.cases import CASES, MOST_ROUNDS
+from benchmarks.measure import measure
+
+
+def main() -> int:
+    parser = make_parser("benchmarks", __doc__, CASES)
+    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: 7")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    if options.rounds > MOST_ROUNDS:
+        parser.error(f"at most {MOST_ROUNDS} rounds: the streams would run out of new sizes")
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        parser.error(f"cannot write {options.json}: name a file in a folder that exists")
+    cases = {name: CASES[name] for name in options.names or CASES}
+    build_missing(options.models, (model for case in cases.values() for model in case.models))
+
+    results = []
+    for name, case in cases.items():
+        print(f"measuring {name}:", end=" ", file=sys.stderr, flush=True)
+        results.append(measure(name, case, options.models, options.threads, options.rounds))
+        print(f"{results[-1].ratio:.2f}x" if results[-1].ratio else "no ratio", file=sys.stderr)
+    machine = report.describe_machine(options.threads, options.rounds)
+    print(report.as_markdown(machine, results))
+    if options.json:
+        options.json.write_text(json.dumps(report.as_json(machine, results), indent=2) + "\n")
+    return 0 if all(result.correct for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,45 @@
+"""The arguments that the benchmark and the agreement check share."""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def make_parser(module: str, summary: str, names: Collection[str]) -> argparse.ArgumentParser:
+    def name(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(names)}")
+        return text
+
+    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=summary)
+    parser.add_argument(
+        "names", nargs="*", type=name, metavar="NAME", help=f"default: all of {', '.join(names)}"
+    )
+    parser.add_argument(
+        "--models",
+        type=Path,
+        default=Path(os.environ.get("MODELS") or ROOT / "models"),
+        metavar="FOLDER",
+        help="where the models are, or are built if missing (default: $MODELS, or models/)",
+    )
+    parser.add_argument("--threads", type=positive, default=2, metavar="N", help="default: 2")
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def build_missing(folder: Path, files: Iterable[str]) -> None:
+    """Build models in another process, so that torch and its threads stay out of this one."""
+    missing = [file for file in dict.fromkeys(files) if not (folder / file).exists()]
+    command = [sys.executable, "-m", "benchmarks.make_models", str(folder.resolve()), *missing]
+    if missing and subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
+        sys.exit(f"could not build the models in {folder}; `make bench` installs what they need")

@@ -1,0 +1,72 @@
+"""Seeded inputs for each kind of model."""
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from benchmarks.engines import Tensors
+
+CACHE_SLOTS = [f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
+
+
+def noise(name: str, *shape: int) -> Tensors:
+    return {name: np.random.default_rng(shape).standard_normal(shape, np.float32)}
+
+
+def page(height: int, width: int) -> Tensors:
+    """Lines of text. On noise a text detector gives zeros, which would compare nothing."""
+    picture = Image.new("RGB", (width, height), "white")
+    draw = ImageDraw.Draw(picture)
+    for line, top in enumerate(range(12, height - 30, 56)):
+        text = f"Line {line}: thin layers, one upon another"
+        draw.text((10 + 7 * line, top), text, "black", font_size=26)
+    pixels = np.asarray(picture, np.float32) / 127.5 - 1
+    return {"x": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])}
+
+
+def sentences(length: int, batch: int = 1) -> Tensors:
+    """Token numbers for BERT. Each sentence of a batch has one more token of padding."""
+    shape = (batch, length)
+    return {
+        "input_ids": np.random.default_rng(shape).integers(1000, 30000, shape),
+        "attention_mask": (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64),
+        "token_type_ids": np.zeros(shape, np.int64),
+    }
+
+
+def tokens(length: int, past: int) -> Tensors:
+    """The next tokens for GPT-2, without its cache. Every engine is given the same ones."""
+    return {
+        "input_ids": np.random.default_rng(past).integers(0, 50000, (1, length)),
+        "attention_mask": np.ones((1, past + length), np.int64),
+        "position_ids": np.arange(past, past + length, dtype=np.int64)[None],
+    }
+
+
+def key_value_cache(past: int) -> Tensors:
+    values = np.random.default_rng(past).standard_normal((12, 1, 12, past, 64), np.float32)
+    return {f"past_key_values.{slot}": x for slot, x in zip(CACHE_SLOTS, values, strict=True)}
+
+
+def sound(chunk: int, rate: int = 16000, batch: int = 1) -> Tensors:
+    """32 ms of a buzz that comes and goes like syllables, after 4 ms of what came before."""
+    step, context = rate * 32 // 1000, rate * 4 // 1000
+    seconds = (chunk * step + np.arange(step + context)) / rate
+    phase = 2 * np.pi * 130 * seconds + 9 * np.sin(2 * np.pi * 2 * seconds)
+    voice = sum(np.sin(n * phase) / n for n in range(1, 20)) * np.sin(2 * np.pi * 2 * seconds) ** 2
+    hiss = np.random.default_rng(chunk).standard_normal((batch, len(seconds)))
+    return {
+        "input": (0.2 * voice + 0.003 * hiss).astype(np.float32),
+        "sr": np.array(rate, np.int64),
+    }
+
+
+def silence_state(batch: int = 1) -> Tensors:
+    return {"state": np.zeros((2, batch, 128), np.float32)}
+
+
+def phonemes(length: int) -> Tensors:
+    return {
+        "input": np.random.default_rng(length).integers(14, 60, (1, length)),
+        "input_lengths": np.array([length], np.int64),
+        "scales": np.array([0, 1, 0], np.float32),  # No noise, so that engines can agree.
+    }

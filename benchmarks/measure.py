@@ -1,0 +1,158 @@
+"""Measuring one case.
+
+Times on a shared machine drift by a fifth within minutes. So the engines take turns, in short
+rounds, and only times from the same round are ever divided by each other.
+"""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Case, Workload
+from benchmarks.engines import ENGINES, Setup, Tensors, named_sizes
+from benchmarks.worker import EngineError, Worker
+
+PAUSE = 0.15  # Seconds for the threads of the engine that ran last to stop spinning.
+TURN = 0.25  # Seconds that an engine spends on a repeated call in each round.
+
+
+@dataclass
+class Record:
+    """One engine's figures on one case."""
+
+    failure: str | None = None
+    seconds: list[float] = field(default_factory=list)  # For one call, in each round.
+    error: float | None = None  # The worst round's distance from the oracle.
+    compile_seconds: float | None = None
+    warm_compile_seconds: float | None = None
+    peak_bytes: int | None = None
+    warm_peak_bytes: int | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def time(self) -> float | None:
+        return median(self.seconds) if self.seconds and not self.failure else None
+
+
+@dataclass
+class Result:
+    name: str
+    case: Case
+    repeats: bool
+    records: dict[str, Record]
+
+    @property
+    def ratios(self) -> list[float]:
+        """For each round, how many times faster Lamella was than the faster peer."""
+        ours = self.records["lamella"]
+        peers = [record for record in self.records.values() if record is not ours and record.time]
+        if not ours.time:
+            return []
+        each = ([a / b for a, b in zip(p.seconds, ours.seconds, strict=True)] for p in peers)
+        return min(each, key=median, default=[])
+
+    @property
+    def ratio(self) -> float | None:
+        return median(self.ratios) if self.ratios else None
+
+    @property
+    def correct(self) -> bool:
+        ours = self.records["lamella"]
+        return not ours.failure and ours.error is not None and ours.error <= self.case.tolerance
+
+
+def measure(name: str, case: Case, folder: Path, threads: int, rounds: int) -> Result:
+    workload = case.workload(rounds)
+    setups = _setups(case, workload, folder, threads)
+    records = {engine: Record() for engine in setups}
+    oracle = "baseline" if case.baseline else "onnxruntime"
+    with ExitStack() as stack:
+        caches = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lamella-bench-")))
+
+        def start(engine: str) -> tuple[Worker, float]:
+            worker = stack.enter_context(closing(Worker(caches / engine)))
+            time.sleep(PAUSE)
+            arguments = (setups[engine], workload.first_calls, workload.carried)
+            return worker, worker.call("start", *arguments)
+
+        workers = {}
+        for engine, record in records.items():
+            with _noting_failure(record):
+                workers[engine], record.compile_seconds = start(engine)
+        for number in range(rounds):
+            _play_round(number, workload, workers, records, oracle)
+        for engine, worker in workers.items():
+            with _noting_failure(records[engine]):
+                records[engine].peak_bytes = worker.call("peak_memory")
+        if not (ours := records["lamella"]).failure:
+            with _noting_failure(ours):
+                ours.details = workers["lamella"].call("details")
+                again, ours.warm_compile_seconds = start("lamella")
+                ours.warm_peak_bytes = again.call("peak_memory")
+    return Result(name, case, workload.repeats, records)
+
+
+def distance(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """The relative L2 distance over some calls, of the output for which it is largest."""
+    worst = 0.0
+    for name in expected[0]:
+        difference = size = 0.0
+        for ours, theirs in zip(actual, expected, strict=True):
+            if name not in ours or ours[name].shape != theirs[name].shape:
+                return math.inf
+            wanted = theirs[name].astype(np.float64)
+            difference += float(np.square(ours[name] - wanted).sum())
+            size += float(np.square(wanted).sum())
+        if not math.isfinite(difference):
+            return math.inf
+        worst = max(worst, math.sqrt(difference / (size or 1)))
+    return worst
+
+
+def _setups(case: Case, workload: Workload, folder: Path, threads: int) -> dict[str, Setup]:
+    ours = Setup("lamella", folder / case.model, threads, case.backends)
+    if case.baseline:
+        return {"lamella": ours, "baseline": replace(ours, model=folder / case.baseline)}
+    peer = ours
+    if workload.repeats:
+        call = workload.first_calls[0]
+        shapes = {name: array.shape for name, array in call.items()}
+        peer = replace(ours, shapes=shapes, named_sizes=named_sizes(ours.model, call))
+    return {name: ours if name == "lamella" else replace(peer, engine=name) for name in ENGINES}
+
+
+def _play_round(
+    number: int,
+    workload: Workload,
+    workers: dict[str, Worker],
+    records: dict[str, Record],
+    oracle: str,
+) -> None:
+    calls, outputs = workload.round(number), {}
+    order = [engine for engine in workers if not records[engine].failure]
+    first = number % max(len(order), 1)  # Nobody always goes first.
+    for engine in order[first:] + order[:first]:
+        time.sleep(PAUSE)
+        with _noting_failure(records[engine]):
+            times, outputs[engine] = workers[engine].call("time", calls, TURN * workload.repeats)
+            # In a stream a slow call is no outlier: it may be the price of a new size.
+            records[engine].seconds.append(median(times) if workload.repeats else fmean(times))
+    expected = outputs.pop(oracle, None)
+    for engine, actual in outputs.items() if expected else ():
+        records[engine].error = max(records[engine].error or 0, distance(actual, expected))
+
+
+@contextmanager
+def _noting_failure(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        record.failure = record.failure or str(error)

@@ -1,0 +1,130 @@
+"""An engine in a process of its own, so that its threads, memory and crashes touch no other."""
+
+import importlib
+import multiprocessing
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import ENGINES, Setup, Tensors
+
+
+class EngineError(Exception):
+    """An engine refused a model, failed on an input, or crashed."""
+
+
+class Worker:
+    """The parent's end: `call` runs a method of `Session` in the child."""
+
+    def __init__(self, cache: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, cache), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            raise EngineError(f"its process ended with code {self._process.exitcode}") from None
+        if isinstance(answer, EngineError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+
+class Session:
+    """The child's end."""
+
+    def start(
+        self, setup: Setup, first_calls: Sequence[Tensors], carried: Mapping[str, str]
+    ) -> float:
+        """Load a model and make the first calls. Returns the seconds taken, the import aside."""
+        importlib.import_module(setup.engine)
+        self.setup, self.carried = setup, carried
+        self.state: Tensors = {}
+        began = time.perf_counter()
+        self.runner = ENGINES[setup.engine](setup)
+        for inputs in first_calls:
+            self._advance(inputs)
+        return time.perf_counter() - began
+
+    def play(self, calls: Sequence[Tensors]) -> list[Tensors]:
+        """Each call's outputs."""
+        return [self._advance(inputs)[1] for inputs in calls]
+
+    def time(self, calls: Sequence[Tensors], least_seconds: float) -> tuple[list[float], Any]:
+        """The seconds and the outputs of each call. The last repeats until the time is filled."""
+        self.runner.run(self.latest)  # After a pause, threads are asleep and caches are cold.
+        times, results = [], []
+        for inputs in calls:
+            seconds, outputs = self._advance(inputs)
+            times.append(seconds)
+            # Copies, so that the engine can reuse its memory as it would in a real program.
+            results.append({k: v.copy() for k, v in outputs.items() if k not in self.carried})
+            del outputs
+        while least_seconds and (len(times) < 3 or sum(times) < least_seconds):
+            times.append(self._advance(calls[-1])[0])
+        return times, results
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has held."""
+        status = Path("/proc/self/status")
+        if status.exists():  # On Linux, getrusage also counts the parent as it was at the fork.
+            return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+        if sys.platform == "darwin":
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return None
+
+    def details(self) -> dict[str, Any]:
+        """What only Lamella tells, of its latest call."""
+        from lamella.backends.cpu.peak import measure_peak
+
+        engine = self.runner.engine
+        statistics = engine.statistics
+        return {
+            "plans": statistics.plans,
+            "kernels_built": statistics.kernels_built,
+            "activation_bytes": statistics.activation_bytes,
+            "steps": len(engine.steps),
+            "steps_off_cpu": sum(step.backend != "cpu" for step in engine.steps),
+            "operations": int(sum(entry.operations for entry in engine.profile(self.latest))),
+            "peak_flops": measure_peak(self.setup.threads),
+        }
+
+    def _advance(self, inputs: Tensors) -> tuple[float, Tensors]:
+        self.latest = inputs | self.state
+        began = time.perf_counter()
+        outputs = self.runner.run(self.latest)
+        seconds = time.perf_counter() - began
+        self.state = {target: outputs[source] for source, target in self.carried.items()}
+        return seconds, outputs
+
+
+def _serve(connection: Connection, cache: Path) -> None:
+    os.environ["LAMELLA_CACHE_DIR"] = str(cache)
+    session = Session()
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except (EOFError, KeyboardInterrupt):
+            return
+        try:
+            answer = getattr(session, method)(*arguments)
+        except Exception as error:  # Each engine has errors of its own.
+            answer = EngineError(f"{type(error).__name__}: {' '.join(str(error).split())}")
+        connection.send(answer)
