@@ -1,17 +1,64 @@
 """Rewrites that hold for every back end."""
 
+import numpy as np
+
 from lamella.graph import Network
+from lamella.optimizer.activations import recognise_gelu, recognise_silu
+from lamella.optimizer.attention import recognise_attention
 from lamella.optimizer.constants import fold_constants
 from lamella.optimizer.duplicates import merge_duplicates
+from lamella.optimizer.movement import merge_reshapes, merge_transposes, unflatten_rows
+from lamella.optimizer.no_ops import remove_neutral_operand, remove_no_op
+from lamella.optimizer.norms import (
+    absorb_scale_and_bias,
+    recognise_group_normalization,
+    recognise_normalization,
+)
+from lamella.optimizer.padding import fold_padding
 from lamella.optimizer.rewrite import Rewriter
+from lamella.optimizer.scales import fold_scale_after, fold_scale_before, lower_batch_normalization
+from lamella.optimizer.siblings import merge_siblings
 
 __all__ = ["optimize"]
 
 
 def optimize(network: Network, *, fusion: bool = True) -> None:
-    """Simplify a network in place."""
+    """Simplify a network in place and, with `fusion`, merge layers into fewer and larger ones.
+
+    Either every tensor has a description or none has. Rewrites that need shapes wait for them,
+    and none records a guard on a size. The bodies of control flow are left as they are.
+    """
     rewriter = Rewriter(network)
-    network.ordered()
     network.remove_unused()
-    rewriter.sweep(fold_constants)
+    # Rewrites test what they compute for overflow and NaN themselves.
+    with np.errstate(all="ignore"):
+        _simplify(rewriter)
+        if fusion:
+            before = rewriter.applied
+            _fuse(rewriter)
+            if rewriter.applied > before:
+                _simplify(rewriter)
+
+
+def _simplify(rewriter: Rewriter) -> None:
+    rewriter.sweep(fold_constants, remove_no_op, remove_neutral_operand)
+    rewriter.sweep(merge_reshapes, merge_transposes)
     merge_duplicates(rewriter)
+    rewriter.network.remove_unused()
+
+
+def _fuse(rewriter: Rewriter) -> None:
+    # Patterns come first, while their factors have not yet been folded into weights.
+    rewriter.sweep(
+        recognise_gelu,
+        recognise_silu,
+        recognise_normalization,
+        recognise_group_normalization,
+        recognise_attention,
+        fold_padding,
+    )
+    rewriter.sweep(absorb_scale_and_bias, unflatten_rows)
+    # A scale between two contractions goes to the first, which can take its shift in any case.
+    rewriter.sweep(fold_scale_after)
+    rewriter.sweep(fold_scale_before)
+    rewriter.sweep(lower_batch_normalization, merge_siblings)

@@ -21,7 +21,7 @@ def merge_duplicates(rewriter: Rewriter) -> None:
         if isinstance(layer, Constant):
             first = _first_equal_constant(layer, seen)
         else:
-            first = seen.setdefault((type(layer), _key(layer.attributes), *layer.sources), layer)
+            first = seen.setdefault((type(layer), _key(vars(layer)), *layer.sources), layer)
         if first is not layer:
             for old, new in zip(layer.outputs, first.outputs, strict=True):
                 old.redirect(new)
@@ -58,6 +58,6 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, float | np.generic):
         return repr(value)
     if isinstance(value, int | str | bytes | np.dtype | None):
-        return type(value), value
+        return type(value).__name__, value
     # Bodies, functions and traced sizes equal only themselves.
     return id(value)

@@ -64,15 +64,19 @@ def is_filled(tensor: OutputSlot, element: float) -> bool:
     return bool(value.flat[0] == element and (value == element).all())
 
 
-def expect_private(inner: Iterable[Layer], last: Layer) -> None:
-    """Decline if a pattern's inner results are read from outside: they would be computed twice."""
+def is_private(inner: Iterable[Layer], last: Layer) -> bool:
+    """Whether nothing outside a pattern reads its inner results."""
     members = {*inner, last}
-    for slot in (slot for layer in members - {last} for slot in layer.outputs):
-        few = slot.reader_count <= len(members)
-        expect(
-            few and all(reader.layer in members for reader in slot.readers),
-            f"{slot.layer.label} has a reader outside the pattern",
-        )
+    slots = (slot for layer in members - {last} for slot in layer.outputs)
+    # The count settles it for a widely read tensor, without a look at each reader.
+    return all(
+        slot.reader_count <= 2 * len(members) and all(r.layer in members for r in slot.readers)
+        for slot in slots
+    )
+
+
+def expect_private(inner: Iterable[Layer], last: Layer) -> None:
+    expect(is_private(inner, last), "an inner result has another reader, so nothing would be saved")
 
 
 def frozen(array: Array) -> Array:

@@ -1,0 +1,115 @@
+"""Reading layers as `x * scale + shift`, with one constant scale and shift for each channel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lamella.graph import Array, DType, Layer, OutputSlot, constant_value
+from lamella.layers import Activation, BatchNormalization, Elementwise, Layout
+from lamella.optimizer.matching import sole_reader
+from lamella.optimizer.ranks import Rank
+
+
+class Channels(NamedTuple):
+    """The axis of a tensor along which a scale or a shift may vary."""
+
+    size: int
+    trailing: int  # How many axes come after it.
+    rank: Rank
+    dtype: DType
+
+
+class Affine(NamedTuple):
+    """Two float64 vectors, so that a chain of these rounds only once."""
+
+    scale: Array
+    shift: Array
+
+    @staticmethod
+    def of(channels: Channels, scale: Array | float = 1.0, shift: Array | float = 0.0) -> "Affine":
+        zeros = np.zeros(channels.size)
+        return Affine(zeros + scale, zeros + shift)
+
+    def then(self, after: "Affine") -> "Affine":
+        return Affine(self.scale * after.scale, self.shift * after.scale + after.shift)
+
+    @property
+    def scales(self) -> bool:
+        return bool((self.scale != 1).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+
+def affine_after(tensor: OutputSlot, channels: Channels) -> tuple[Affine, list[Layer]]:
+    """The longest chain of scales and shifts that has the tensor to itself, and its effect."""
+    total, chain = Affine.of(channels), []
+    while (reader := sole_reader(tensor)) and (step := as_affine(reader, tensor, channels)):
+        total = total.then(step)
+        chain.append(reader)
+        tensor = reader.outputs[0]
+    return total, chain
+
+
+def as_affine(layer: Layer, x: OutputSlot, channels: Channels) -> Affine | None:
+    """What the layer does to its input `x`, if that is a finite scale and shift."""
+    if len(layer.outputs) != 1:
+        return None
+    step = None
+    if isinstance(layer, BatchNormalization) and layer.sources[0] is x:
+        step = _batch_normalization(layer, channels)
+    elif isinstance(layer, Elementwise):
+        step = _arithmetic(layer, x, channels)
+    elif isinstance(layer, Activation) and layer.kind == "linear":
+        step = Affine.of(channels, 1 if layer.alpha is None else layer.alpha, layer.beta or 0)
+    return step if step is not None and np.isfinite(step).all() else None
+
+
+def _batch_normalization(layer: BatchNormalization, channels: Channels) -> Affine | None:
+    if layer.layout == Layout.NHWC:
+        aligned = channels.trailing == 0
+    else:
+        aligned = channels.rank == Rank(channels.trailing + 2, True)
+    values = [constant_value(source) for source in layer.sources[1:]]
+    vectors = [
+        x.astype(np.float64) for x in values if x is not None and x.shape == (channels.size,)
+    ]
+    if not aligned or len(vectors) != 4:
+        return None
+    gain, bias, mean, variance = vectors
+    scale = gain / np.sqrt(variance + layer.epsilon)
+    return Affine(scale, bias - mean * scale)
+
+
+def _arithmetic(layer: Elementwise, x: OutputSlot, channels: Channels) -> Affine | None:
+    sources = layer.sources
+    if layer.operation == "negate" and len(sources) == 1:
+        return Affine.of(channels, scale=-1)
+    if len(sources) != 2:
+        return None
+    first = sources[0] is x
+    vector = _per_channel(sources[first], channels)
+    if vector is None:
+        return None
+    match layer.operation:
+        case "add":
+            return Affine.of(channels, shift=vector)
+        case "subtract":
+            return Affine.of(channels, 1, -vector) if first else Affine.of(channels, -1, vector)
+        case "multiply":
+            return Affine.of(channels, scale=vector)
+        case "divide" if first:
+            return Affine.of(channels, scale=1 / vector)
+    return None
+
+
+def _per_channel(tensor: OutputSlot, channels: Channels) -> Array | None:
+    """A constant as a vector, if it varies along no other axis and adds none by broadcasting."""
+    value = constant_value(tensor)
+    if value is None or value.dtype != channels.dtype or value.ndim > channels.rank.least:
+        return None
+    along = value.shape[-1 - channels.trailing] if value.ndim > channels.trailing else 1
+    if value.size != along or along not in (1, channels.size):
+        return None
+    return value.astype(np.float64).ravel()

@@ -1,0 +1,216 @@
+"""Recognising attention: two matrix products with a softmax between them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lamella.graph import Layer, OutputSlot, Shape, constant_value
+from lamella.graph.editing import Edit
+from lamella.layers import (
+    Attention,
+    Elementwise,
+    Expand,
+    MatMul,
+    Operation,
+    Reshaping,
+    Softmax,
+    Transpose,
+)
+from lamella.optimizer.matching import (
+    finish,
+    is_described,
+    number,
+    operands,
+    same_shape,
+    sole_reader,
+)
+from lamella.optimizer.movement import permutation_of, reshaped
+from lamella.optimizer.rewrite import expect, need, rewrite
+from lamella.optimizer.scores import Mask, read_scores, scaling
+from lamella.sizes import Size, product, same
+
+_LONGEST = 8  # Layers between an operand and its product, or the softmax and the second product.
+
+
+class _Operand(NamedTuple):
+    """Queries, keys or values, seen from before the scales and the moves that lead to a product."""
+
+    tensor: OutputSlot
+    batch: Shape  # The leading axes, as the product reads them.
+    transposed: bool
+    scale: float
+    layers: list[Layer]
+
+
+@rewrite(Softmax)
+def recognise_attention(softmax: Softmax) -> bool:
+    if softmax.log or not is_described(softmax):
+        return False
+    scores = read_scores(softmax.sources[0])
+    if scores is None:
+        return False
+    weights, first = softmax.outputs[0].described, scores.product.outputs[0].described.shape
+    tail, last, zero_masked_rows = need(_read_tail(softmax), "no second product has it to itself")
+    second, result = last.sources[0].described.shape, last.outputs[0].described.shape
+    expect(weights.dtype in (np.float32, np.float64), "narrow floats round after every step")
+    expect(
+        softmax.axis in (-1, weights.rank - 1) and same(weights.shape[-1], first[-1]),
+        "it does not run over the keys",
+    )
+    expect(same_shape(first[-2:], second[-2:]), "a reshape has mixed the queries with other axes")
+    expect(same_shape(second[:-2], result[:-2]), "the values have a larger batch than the scores")
+
+    q = _read_operand(scores.product.sources[0], transposed=False, scalable=True)
+    k = _read_operand(scores.product.sources[1], transposed=True, scalable=True)
+    v = _read_operand(last.sources[1], transposed=False, scalable=False)
+    expect(constant_value(k.tensor) is None, "constant keys are better packed as weights")
+    shapes = [first, second, *(mask.scores for mask in scores.masks), q.tensor.described.shape]
+    batch = _batch_and_heads(first[:-2], [shape[:-2] for shape in shapes])
+
+    helper = Edit(softmax)
+    queries, keys, values = (
+        _arrange(helper, operand, shape[:-2], batch)
+        for operand, shape in ((q, first), (k, first), (v, second))
+    )
+    keys, values = _before_repeating(helper, keys, values)
+    mask = _sum_masks(helper, scores.masks, batch, weights.dtype)
+    scale = scores.scale * q.scale * k.scale
+    layer = Attention(scale, softcap=scores.softcap, zero_masked_rows=zero_masked_rows)
+    edit = Edit(softmax, *q.layers, *k.layers, *scores.layers, *tail, last)
+    attended = edit.add(layer, queries, keys, values, *([mask] if mask else []))
+    return finish(edit, last.outputs[0], reshaped(helper, attended, result))
+
+
+def _read_tail(softmax: Softmax) -> tuple[list[Layer], MatMul, bool] | None:
+    """The layers up to the second product, that product, and whether NaN weights become zeros."""
+    layers: list[Layer] = []
+    tensor, zero_masked_rows = softmax.outputs[0], False
+    while len(layers) < _LONGEST:
+        reader = sole_reader(tensor)
+        if isinstance(reader, MatMul):
+            plain = len(reader.inputs) == 2 and all(x.described.rank > 1 for x in reader.sources)
+            fits = plain and reader.sources[0] is tensor
+            return (layers, reader, zero_masked_rows) if fits else None
+        if isinstance(reader, Reshaping):
+            layers.append(reader)
+        elif zeroing := _zeroing_of_nan(tensor):
+            layers += zeroing
+            zero_masked_rows = True
+        else:
+            return None
+        tensor = layers[-1].outputs[0]
+    return None
+
+
+def _zeroing_of_nan(x: OutputSlot) -> list[Layer]:
+    """The layers of `where(x != x, 0, x)`, if nothing else reads `x`."""
+    readers = {reader.layer for reader in x.readers} if x.reader_count == 3 else set()
+    for layer in readers:
+        if not (inputs := operands(layer, "where", 3)):
+            continue
+        condition, zero, kept = inputs
+        tests_nan = operands(condition.layer, "not_equal") == [x, x] and condition.reader_count == 1
+        unchanged = same_shape(layer.outputs[0].described.shape, x.described.shape)
+        if tests_nan and unchanged and kept is x and number(zero) == 0:
+            return [condition.layer, layer]
+    return []
+
+
+def _read_operand(tensor: OutputSlot, *, transposed: bool, scalable: bool) -> _Operand:
+    batch, scale, layers = tensor.described.shape[:-2], 1.0, list[Layer]()
+    for _ in range(_LONGEST):
+        layer, shape = tensor.layer, tensor.described.shape
+        if scalable and (scaled := scaling(layer)) and scaled[0].described.rank > 1:
+            tensor, scale = scaled[0], scale * scaled[1]
+            layers.append(layer)
+        elif isinstance(layer, Transpose) and permutation_of(layer) == _swap(len(shape)):
+            tensor, transposed = layer.sources[0], not transposed
+        elif isinstance(layer, Reshaping) and _regroups_batch(layer):
+            tensor = layer.sources[0]
+        else:
+            break
+    return _Operand(tensor, batch, transposed, scale, layers)
+
+
+def _regroups_batch(layer: Layer) -> bool:
+    before, after = layer.sources[0].described.shape, layer.outputs[0].described.shape
+    return same_shape(before[-2:], after[-2:])
+
+
+def _swap(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def _batch_and_heads(leading: Shape, alternatives: Sequence[Shape]) -> Shape:
+    """Any split of the leading axes is right. One that the model uses itself saves copies."""
+    for other in alternatives:
+        if len(other) == 2 and same(product(other), product(leading)):
+            return other
+    return product(leading[:-1]), product(leading[-1:])
+
+
+def _arrange(edit: Edit, operand: _Operand, leading: Shape, batch: Shape) -> OutputSlot:
+    """An operand as [batch, heads, length, depth]."""
+    x = operand.tensor
+    if operand.transposed:
+        x = edit.add(Transpose(tuple(_swap(x.described.rank))), x)
+    return _regroup(edit, x, operand.batch, leading, batch)
+
+
+def _regroup(edit: Edit, x: OutputSlot, own: Shape, leading: Shape, batch: Shape) -> OutputSlot:
+    """Matrices whose leading axes, `own`, broadcast to `leading`, with `batch` in their place."""
+    matrix = _padded(x.described.shape[-2:], 2)
+    if not same(product(own), product(leading)):
+        x = reshaped(edit, x, (*own, *matrix))
+        x = edit.add(Expand(), x, edit.sizes((*leading, *matrix)))
+    return reshaped(edit, x, (*batch, *matrix))
+
+
+def _padded(shape: Shape, rank: int) -> tuple[Size, ...]:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _before_repeating(edit: Edit, k: OutputSlot, v: OutputSlot) -> tuple[OutputSlot, OutputSlot]:
+    """Keys and values before their heads were repeated, since Attention shares them in place."""
+    fewer = [found for x in (k, v) if (found := _distinct_heads(x))]
+    if len(fewer) < 2 or not same(fewer[0][1][1], fewer[1][1][1]):
+        return k, v
+    return reshaped(edit, *fewer[0]), reshaped(edit, *fewer[1])
+
+
+def _distinct_heads(x: OutputSlot) -> tuple[OutputSlot, Shape] | None:
+    """For an Expand of [batch, 1] or [batch, heads, 1] matrices: its input, and that as 4 axes."""
+    shape = x.described.shape
+    expand = x.layer.sources[0].layer if isinstance(x.layer, Reshaping) else x.layer
+    if not isinstance(expand, Expand):
+        return None
+    source, after = expand.sources[0], expand.outputs[0].described.shape
+    if len(after) not in (4, 5) or not same_shape((after[0], *after[-2:]), (shape[0], *shape[2:])):
+        return None
+    if not same_shape(_padded(source.described.shape, len(after)), (*after[:-3], 1, *after[-2:])):
+        return None
+    return source, (shape[0], product(after[1:-3]), *shape[2:])
+
+
+def _sum_masks(
+    edit: Edit, masks: Sequence[Mask], batch: Shape, dtype: np.dtype[np.generic]
+) -> OutputSlot | None:
+    """The one tensor whose addition does what the masks do."""
+    total = None
+    for mask in masks:
+        x, leading = mask.tensor, mask.scores[:-2]
+        own = x.described.shape[:-2]
+        if same(product(own), 1):
+            x = reshaped(edit, x, _padded(x.described.shape[-2:], 4))
+        elif not same_shape(_padded(leading, 2), batch):
+            x = _regroup(edit, x, own, leading, batch)
+        if mask.fill is not None:
+            fill, kept = np.array(mask.fill, dtype), total or np.zeros((), dtype)
+            arms = (fill, kept) if mask.fills_where else (kept, fill)
+            total = edit.add(Elementwise(Operation.WHERE), x, *arms)
+            continue
+        if mask.factor != 1:
+            x = edit.add(Elementwise(Operation.MULTIPLY), x, np.array(mask.factor, dtype))
+        total = edit.add(Elementwise(Operation.ADD), total, x) if total else x
+    return total

@@ -1,0 +1,77 @@
+"""Removing layers that hand on an input unchanged."""
+
+from lamella.graph import Layer, OutputSlot, constant_value
+from lamella.graph.editing import Edit
+from lamella.layers import (
+    Cast,
+    Concat,
+    Elementwise,
+    Expand,
+    Identity,
+    Pad,
+    Reshaping,
+    Slice,
+    Split,
+    Tile,
+    Transpose,
+)
+from lamella.optimizer.matching import is_described, is_filled, same_shape, shape_of
+from lamella.optimizer.ranks import rank_of
+from lamella.optimizer.rewrite import rewrite
+
+# The second operand that changes nothing, and whether it may come first too.
+_NEUTRAL = {
+    "multiply": (1, True),
+    "divide": (1, False),
+    "power": (1, False),
+    "add": (0, True),
+    "subtract": (0, False),
+}
+
+
+@rewrite(Cast, Concat, Expand, Pad, Reshaping, Slice, Split, Tile, Transpose)
+def remove_no_op(layer: Layer) -> bool:
+    if len(layer.outputs) != 1 or not (isinstance(layer, Identity) or _changes_nothing(layer)):
+        return False
+    Edit(layer).replace(layer.outputs[0], layer.sources[0])
+    return True
+
+
+@rewrite(Elementwise)
+def remove_neutral_operand(layer: Elementwise) -> bool:
+    """`x * 1`, `x / 1`, `x ** 1`, `x - 0` and, for integers, `x + 0`."""
+    if layer.operation not in _NEUTRAL or len(layer.inputs) != 2:
+        return False
+    neutral, commutes = _NEUTRAL[layer.operation]
+    for x, operand in (layer.sources, layer.sources[::-1])[: 1 + commutes]:
+        if is_filled(operand, neutral) and _may_drop(layer, x, operand):
+            Edit(layer).replace(layer.outputs[0], x)
+            return True
+    return False
+
+
+def _changes_nothing(layer: Layer) -> bool:
+    if not is_described(layer):
+        return False
+    before, after = layer.sources[0].described, layer.outputs[0].described
+    if before.dtype != after.dtype or not same_shape(before.shape, after.shape):
+        return False
+    # These three can move elements and still keep the shape.
+    if isinstance(layer, Transpose):
+        axes = range(before.rank)
+        order = reversed(axes) if layer.permutation is None else layer.permutation
+        return [axis % before.rank for axis in order] == list(axes)
+    if isinstance(layer, Slice):
+        steps = map(constant_value, layer.sources[4:])
+        return all(step is not None and (step > 0).all() for step in steps)
+    return not isinstance(layer, Pad) or is_filled(layer.sources[1], 0)
+
+
+def _may_drop(layer: Elementwise, x: OutputSlot, operand: OutputSlot) -> bool:
+    value = constant_value(operand)
+    assert value is not None
+    if layer.operation == "add" and value.dtype.kind == "f":
+        return False  # -0.0 + 0.0 is 0.0, and a later division would show it.
+    if is_described(layer):
+        return same_shape(shape_of(x), shape_of(layer.outputs[0]))
+    return value.size == 1 and value.ndim <= rank_of(x).least

@@ -1,0 +1,61 @@
+"""What a tensor's producers tell of its rank, for networks that have no descriptions yet."""
+
+from typing import NamedTuple
+
+from lamella.graph import OutputSlot, constant_value
+from lamella.layers import (
+    BatchNormalization,
+    Convolution,
+    Flatten,
+    MatMul,
+    Pooling,
+    Reshape,
+    Transpose,
+    TransposedConvolution,
+)
+from lamella.layers.elementwise import Pointwise
+from lamella.optimizer.matching import shape_of
+
+_REACH = 16  # Layers to look back over, which keeps the cost independent of the network's depth.
+
+
+class Rank(NamedTuple):
+    least: int
+    exact: bool
+
+
+def rank_of(tensor: OutputSlot) -> Rank:
+    """An input's declared shape is not used: in the body of a loop or branch it is only a hint."""
+    least, exact = 0, True
+    for _ in range(_REACH):
+        stated = _stated_rank(tensor)
+        if stated is not None:
+            return Rank(max(least, stated), exact)
+        layer = tensor.layer
+        if isinstance(layer, Pointwise):
+            shapes = [(source, shape_of(source)) for source in layer.sources]
+            least = max([least, *(len(shape) for _, shape in shapes if shape is not None)])
+            unknown = [source for source, shape in shapes if shape is None]
+            if not unknown:
+                return Rank(least, exact)
+            tensor, exact = unknown[0], exact and len(set(unknown)) == 1
+        elif isinstance(layer, MatMul) and len(shape_of(layer.sources[1]) or ()) == 2:
+            tensor, least = layer.sources[0], max(least, 1)
+        elif isinstance(layer, BatchNormalization | Pooling):
+            tensor = layer.sources[0]
+        else:
+            break
+    return Rank(least, False)
+
+
+def _stated_rank(tensor: OutputSlot) -> int | None:
+    layer, shape = tensor.layer, shape_of(tensor)
+    if shape is None and isinstance(layer, Convolution | TransposedConvolution):
+        shape = shape_of(layer.sources[1])
+    if shape is not None:
+        return len(shape)
+    if isinstance(layer, Transpose) and layer.permutation is not None:
+        return len(layer.permutation)
+    if isinstance(layer, Reshape) and (sizes := constant_value(layer.sources[1])) is not None:
+        return sizes.size
+    return 2 if isinstance(layer, Flatten) else None

@@ -1,0 +1,88 @@
+"""Merging dense layers that read one tensor, such as attention's three projections."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from lamella.graph import Array, Layer, OutputSlot, constant_value
+from lamella.graph.editing import Edit
+from lamella.layers import BatchNormalization, Convolution, Layout, MatMul, Reshaping, Split
+from lamella.layers.elementwise import Pointwise
+from lamella.optimizer.matching import frozen, sole_reader
+from lamella.optimizer.rewrite import expect, rewrite
+
+
+@rewrite(Layer)
+def merge_siblings(producer: Layer) -> bool:
+    """One wider contraction and a Split read the input once, and fill the threads better."""
+    families: defaultdict[Hashable, list[Layer]] = defaultdict(list)
+    for tensor in producer.outputs:
+        for reader in tensor.readers if tensor.reader_count > 1 else ():
+            if reader.index == 0 and (family := _family(reader.layer)) is not None:
+                families[tensor, family].append(reader.layer)
+    candidates = [members for members in families.values() if len(members) > 1]
+    if not candidates:
+        return False
+    free = ([m for m in members if not _has_epilogue(m.outputs[0])] for members in candidates)
+    mergeable = [members for members in free if len(members) > 1]
+    expect(mergeable, "a Split would keep the layers after them from fusing")
+    for members in mergeable:
+        _merge(members)
+    return True
+
+
+def _family(layer: Layer) -> Hashable | None:
+    """What layers must agree in to be merged, or None for one that cannot be."""
+    if not isinstance(layer, MatMul | Convolution):
+        return None
+    weights, *biases = map(constant_value, layer.sources[1:])
+    # Merging copies the weights, which would end their sharing.
+    if weights is None or weights.ndim < 2 or layer.sources[1].reader_count > 1:
+        return None
+    wanted = ((weights.shape[_output_axis(layer)],), weights.dtype)
+    if weights.dtype.kind != "f" or any(b is None or (b.shape, b.dtype) != wanted for b in biases):
+        return None
+    if isinstance(layer, MatMul):
+        return (weights.dtype, len(weights)) if weights.ndim == 2 else None
+    if layer.groups != 1 or set(weights.shape[2:]) != {1}:
+        return None
+    return weights.dtype, weights.shape[1:], repr(layer.attributes)
+
+
+def _output_axis(layer: Layer) -> int:
+    return 1 if isinstance(layer, MatMul) else 0
+
+
+def _has_epilogue(tensor: OutputSlot) -> bool:
+    """Whether elementwise work follows, perhaps after reshapes that a later rewrite moves."""
+    while isinstance(reader := sole_reader(tensor), Reshaping):
+        tensor = reader.outputs[0]
+    return any(isinstance(slot.layer, Pointwise | BatchNormalization) for slot in tensor.readers)
+
+
+def _merge(members: list[Layer]) -> None:
+    first, axis = members[0], _output_axis(members[0])
+    weights = [_value(member.sources[1]) for member in members]
+    widths = [matrix.shape[axis] for matrix in weights]
+    parameters = [np.concatenate(weights, axis)]
+    if any(len(member.inputs) > 2 for member in members):
+        biases = [
+            _value(member.sources[2]) if len(member.inputs) > 2 else np.zeros(width, matrix.dtype)
+            for member, width, matrix in zip(members, widths, weights, strict=True)
+        ]
+        parameters.append(np.concatenate(biases))
+    edit = Edit(*members)
+    whole = edit.add(first.clone(), first.sources[0], *map(frozen, parameters))
+    channels_first = isinstance(first, Convolution) and first.layout == Layout.NCHW
+    split = Split(1 if channels_first else -1, len(members))
+    edit.add(split, whole, edit.sizes(widths))
+    for member, part in zip(members, split.outputs, strict=True):
+        part.description = member.outputs[0].description
+        edit.replace(member.outputs[0], part)
+
+
+def _value(tensor: OutputSlot) -> Array:
+    value = constant_value(tensor)
+    assert value is not None
+    return value
