@@ -38,13 +38,14 @@ from lamella.layers.normalization import (
 )
 from lamella.layers.packing import Pack, Unpack
 from lamella.layers.pad import Pad, PadMode
-from lamella.layers.pooling import Pooling, PoolingKind
+from lamella.layers.pooling import Pooling, PoolingIndices, PoolingKind
 from lamella.layers.quantization import Dequantize, Quantize
 from lamella.layers.quantized_products import QuantizedConvolution, QuantizedMatMul
 from lamella.layers.random import Multinomial, Random
 from lamella.layers.ranking import ArgExtreme, TopK
 from lamella.layers.recurrent import Recurrent, RecurrentKind
 from lamella.layers.reduction import Cumulative, Reduce, ReduceOperation
+from lamella.layers.relabel import Relabel
 from lamella.layers.reshaping import Flatten, Identity, Reshape, Reshaping, Squeeze, Unsqueeze
 from lamella.layers.resize import Resize
 from lamella.layers.selection import NonMaxSuppression, NonZero, Unique
@@ -115,6 +116,7 @@ __all__ = [
     "PadMode",
     "PaddingMode",
     "Pooling",
+    "PoolingIndices",
     "PoolingKind",
     "Quantize",
     "QuantizedConvolution",
@@ -126,6 +128,7 @@ __all__ = [
     "Reduce",
     "ReduceOperation",
     "RegexMatch",
+    "Relabel",
     "Reshape",
     "Reshaping",
     "Resize",

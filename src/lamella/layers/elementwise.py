@@ -13,9 +13,9 @@ from lamella import formula as f
 from lamella import sizes
 from lamella.formula.evaluate import compute
 from lamella.formula.expression import Expression, Load, Tensor, apply
-from lamella.formula.operations import OPERATIONS
+from lamella.formula.operations import OPERATIONS, kind_of
 from lamella.graph import Array, Kind, Layer, TensorDescription
-from lamella.layers.rules import broadcast, broadcast_shapes, require
+from lamella.layers.rules import broadcast, broadcast_shapes, require, working_type
 from lamella.sizes import Size
 
 
@@ -68,7 +68,9 @@ class Operation(StrEnum):
     RSQRT = auto()
     RECIPROCAL = auto()
     EXP = auto()
+    EXPM1 = auto()
     LOG = auto()
+    LOG1P = auto()
     ERF = auto()
     SIN = auto()
     COS = auto()
@@ -98,7 +100,19 @@ class Operation(StrEnum):
 
 _CHAINED = {"add", "multiply", "minimum", "maximum"}
 
+
+def _power(base: Expression, exponent: Expression) -> Expression:
+    """The exponent may be of another type. The result has the base's."""
+    dtype = base.dtype
+    if exponent.dtype != dtype and kind_of(dtype) == "f":
+        dtype = working_type(dtype)
+    elif exponent.dtype != dtype:
+        dtype = np.dtype(np.float64 if kind_of(exponent.dtype) == "f" else np.int64)
+    return f.cast(f.cast(base, dtype) ** f.cast(exponent, dtype), base.dtype)
+
+
 _DERIVED: dict[str, tuple[int, Callable[..., Expression]]] = {
+    "power": (2, _power),
     "rsqrt": (1, lambda x: 1 / f.sqrt(x)),
     "reciprocal": (1, lambda x: 1 / x),
     "not_equal": (2, lambda a, b: ~f.equal(a, b)),
@@ -139,7 +153,7 @@ class Elementwise(Pointwise):
 
     Add, multiply, minimum and maximum take any number of inputs. "where" takes a condition and
     two values. Integer "divide" truncates; "modulo" has the divisor's sign, "remainder" the
-    dividend's.
+    dividend's. Only the exponent of "power" may have a type of its own.
     """
 
     operation: Operation

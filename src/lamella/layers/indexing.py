@@ -12,6 +12,7 @@ import numpy as np
 from lamella.formula.evaluate import wrap_indices
 from lamella.formula.expression import Expression, Tensor
 from lamella.formula.functions import checked
+from lamella.formula.operations import kind_of
 from lamella.graph import Array, DType, Layer, Shape, TensorDescription
 from lamella.layers.parameters import Rearranging, replaced
 from lamella.layers.rules import common_type, positive_axis, require, require_shape
@@ -127,6 +128,7 @@ class ScatterReduction(StrEnum):
     MUL = auto()
     MIN = auto()
     MAX = auto()
+    MEAN = auto()
 
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -142,7 +144,8 @@ class Scatter(Layer):
     """Inputs: data, indices and updates. The output is the data with the updates written in.
 
     "element" indices are those of GatherElements along `axis`, and "nd" ones those of GatherND.
-    Updates apply in row-major order, so with no `reduction` the last for a place stays.
+    Updates apply in row-major order, so with no `reduction` the last for a place stays. A reduction
+    includes the data's own element, and a mean of integers rounds down.
     """
 
     mode: ScatterMode = ScatterMode.ELEMENT
@@ -154,7 +157,7 @@ class Scatter(Layer):
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         x, indices, updates = inputs
         _data_type(inputs)
-        dtype = common_type([x, updates], "fibs" if self.reduction == "none" else "fib")
+        dtype = common_type([x, updates], {"none": "fibs", "mean": "fi"}.get(self.reduction, "fib"))
         if self.mode == ScatterMode.ELEMENT:
             _require_within(indices.shape, x.shape, self.axis)
             require_shape(updates.shape, indices.shape, "the updates")
@@ -174,6 +177,8 @@ class Scatter(Layer):
         updates = updates.reshape(len(places[0]), *target.shape[len(places) :])
         if self.reduction == ScatterReduction.NONE:
             target[places] = np.ascontiguousarray(updates)
+        elif self.reduction == ScatterReduction.MEAN:
+            _average_at(target, places, updates)
         else:
             _COMBINE[self.reduction].at(target, places, updates)
         return [y]
@@ -182,6 +187,15 @@ class Scatter(Layer):
         self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
     ) -> Size:
         return product(inputs[2].shape)
+
+
+def _average_at(target: Array, places: tuple[Array, ...], updates: Array) -> None:
+    whole = kind_of(target.dtype) == "i"
+    wide = np.dtype(object if whole else np.float64)  # Python's integers cannot overflow.
+    sums, counts = target.astype(wide), np.ones(target.shape, wide)
+    np.add.at(sums, places, updates.astype(wide))
+    np.add.at(counts, places, 1)
+    target[...] = sums // counts if whole else sums / counts
 
 
 def _data_type(inputs: Sequence[TensorDescription]) -> DType:

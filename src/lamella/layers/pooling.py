@@ -8,12 +8,12 @@ from enum import StrEnum, auto
 import numpy as np
 
 from lamella import formula as f
-from lamella.formula.expression import Expression, Tensor
+from lamella.formula.expression import INDEX, Expression, Tensor
 from lamella.formula.functions import reduce
 from lamella.formula.operations import identity
 from lamella.graph import Array, TensorDescription
 from lamella.layers.rules import common_type, require, working_type
-from lamella.layers.window import PerAxis, WindowAxis, Windowed
+from lamella.layers.window import Layout, PerAxis, WindowAxis, Windowed
 from lamella.sizes import Size, product
 
 
@@ -114,6 +114,36 @@ class Pooling(Windowed):
     ) -> Size:
         taps = product(axis.window for axis in self.geometry(inputs[0].shape, self.window))
         return product(outputs[0].shape) * taps
+
+
+@dataclass(eq=False)
+class PoolingIndices(Windowed):
+    """Where each window's first maximum is, as a position in the flattened NCHW input.
+
+    With `column_major`, the spatial axes count in reverse order. A window that is all padding
+    gives -1.
+    """
+
+    window: PerAxis
+    column_major: bool = False
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        common_type(inputs, "fi")
+        require(self.layout == Layout.NCHW, "the layout must be NCHW")
+        spatial = [axis.output for axis in self.geometry(inputs[0].shape, self.window)]
+        return [TensorDescription((*inputs[0].shape[:2], *spatial), INDEX)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        x = inputs[0].astype(working_type(inputs[0].dtype), copy=False)
+        axes, step = self.geometry(x.shape, self.window), -1 if self.column_major else 1
+        places = np.arange(x.size, dtype=INDEX).reshape(x.shape[:2] + x.shape[2:][::step])
+        places = places.transpose(0, 1, *range(2, x.ndim)[::step])
+        taps = zip(self.taps(x, axes, 0), self.taps(places, axes, -1), strict=True)
+        best, found = next(taps)
+        for value, place in taps:
+            wins = (place >= 0) & ((found < 0) | (~(value <= best) & (best == best)))
+            best, found = np.where(wins, value, best), np.where(wins, place, found)
+        return [self.from_channels_last(found)]
 
 
 def _within(ranges: Sequence[tuple[Expression, Size, Size]]) -> Expression:

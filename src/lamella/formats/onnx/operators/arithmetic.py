@@ -1,0 +1,115 @@
+"""Elementwise maths, comparisons and logic."""
+
+import math
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import filled_like, join
+from lamella.formats.onnx.registry import Outputs, operator
+
+_UNARY = {
+    "Abs": "abs",
+    "Acos": "acos",
+    "Acosh": "acosh",
+    "Asin": "asin",
+    "Asinh": "asinh",
+    "Atan": "atan",
+    "Atanh": "atanh",
+    "BitwiseNot": "not",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Floor": "floor",
+    "Log": "log",
+    "Log1p": "log1p",
+    "Neg": "negate",
+    "Not": "not",
+    "Reciprocal": "reciprocal",
+    "Round": "round",
+    "Sign": "sign",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Sqrt": "sqrt",
+    "Tan": "tan",
+}
+_BINARY = {
+    "Add": "add",
+    "And": "and",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Div": "divide",
+    "Equal": "equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Mul": "multiply",
+    "Or": "or",
+    "Pow": "power",
+    "Sub": "subtract",
+    "Xor": "xor",
+}
+_VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+
+
+@operator(*_UNARY)
+def unary(node: Node) -> Outputs:
+    return node.apply(_UNARY[node.type], node.input(0))
+
+
+@operator(*_BINARY)
+def binary(node: Node) -> Outputs:
+    a, b = node.required(2)
+    if node.flag("broadcast") and node.has("axis"):
+        # Before opset 7, the second operand's axes could start anywhere among the first's.
+        start = node.add(layers.Shape(), node.add(layers.Shape(node.integer("axis")), a))
+        ones = node.add(layers.Expand(), 1, node.apply("subtract", start, node.rank(b)))
+        b = node.add(layers.Reshape(), b, join(node, node.add(layers.Shape(), b), ones))
+    return node.apply(_BINARY[node.type], a, b)
+
+
+@operator(*_VARIADIC)
+def variadic(node: Node) -> Outputs:
+    return node.apply(_VARIADIC[node.type], *node.required())
+
+
+@operator("Mean")
+def mean(node: Node) -> Outputs:
+    terms = [node.widen(x) for x in node.required()]
+    return node.like(node.apply("divide", node.apply("add", *terms), len(terms)), node.input(0))
+
+
+@operator("Mod")
+def modulo(node: Node) -> Outputs:
+    return node.apply("remainder" if node.flag("fmod") else "modulo", *node.required(2))
+
+
+@operator("BitShift")
+def shift(node: Node) -> Outputs:
+    direction = node.choice("direction", ("LEFT", "RIGHT"))
+    return node.apply(f"shift_{direction.lower()}", *node.required(2))
+
+
+@operator("Where")
+def where(node: Node) -> Outputs:
+    return node.apply("where", *node.required(3))
+
+
+@operator("IsNaN")
+def is_nan(node: Node) -> Outputs:
+    return node.apply("not_equal", node.input(0), node.input(0))
+
+
+@operator("IsInf")
+def is_infinite(node: Node) -> Outputs:
+    x = node.widen(node.input(0))  # Some of the 8-bit floats have no infinity to compare with.
+    above, below = node.flag("detect_positive", True), node.flag("detect_negative", True)
+    if above and below:
+        return node.apply("equal", node.apply("abs", x), math.inf)
+    if above or below:
+        return node.apply("equal", x, math.inf if above else -math.inf)
+    return filled_like(node, False, x)

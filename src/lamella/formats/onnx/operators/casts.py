@@ -1,0 +1,25 @@
+"""Conversion between element types."""
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.layers.cast import Rounding
+
+
+@operator("Cast")
+def cast(node: Node) -> Outputs:
+    return node.add(layers.Cast(node.dtype("to"), *_settings(node)), node.input(0))
+
+
+@operator("CastLike")
+def cast_like(node: Node) -> Outputs:
+    return node.add(layers.CastLike(*_settings(node)), *node.required(2))
+
+
+@operator("BitCast")
+def bit_cast(node: Node) -> Outputs:
+    return node.add(layers.BitCast(node.dtype("to")), node.input(0))
+
+
+def _settings(node: Node) -> tuple[bool, Rounding]:
+    return node.flag("saturate", True), Rounding(node.choice("round_mode", list(Rounding), "up"))

@@ -1,0 +1,66 @@
+"""Operators whose values come from attributes and sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import positions, volume
+from lamella.formats.onnx.registry import Outputs, operator
+
+_LITERALS: dict[str, tuple[Callable[[Node, str], Any], DTypeLike | None]] = {
+    "value": (Node.tensor, None),
+    "sparse_value": (Node.tensor, None),
+    "value_float": (Node.number, np.float32),
+    "value_floats": (Node.numbers, np.float32),
+    "value_int": (Node.integer, np.int64),
+    "value_ints": (Node.integers, np.int64),
+    "value_string": (Node.text, object),
+    "value_strings": (Node.texts, object),
+}
+
+
+@operator("Constant")
+def constant(node: Node) -> Outputs:
+    names = [name for name in _LITERALS if node.has(name)]
+    if len(names) != 1:
+        raise ModelError(f"it must have one value attribute, but has {len(names)}")
+    read, dtype = _LITERALS[names[0]]
+    return node.constant(np.asarray(read(node, names[0]), dtype))
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(node: Node) -> Outputs:
+    value = node.tensor("value", np.zeros((), np.float32))
+    if value.size != 1:
+        raise ModelError(f"its value must have one element, but has {value.size}")
+    return node.add(layers.Expand(), value.reshape(()), node.input(0))
+
+
+@operator("Shape")
+def shape(node: Node) -> Outputs:
+    return node.add(
+        layers.Shape(node.integer("start", 0), node.integer("end", None)), node.input(0)
+    )
+
+
+@operator("Size")
+def size(node: Node) -> Outputs:
+    return node.scalar(volume(node, node.input(0), 0, None))
+
+
+@operator("Range")
+def range_(node: Node) -> Outputs:
+    return node.add(layers.Range(), *node.required(3))
+
+
+@operator("EyeLike")
+def eye_like(node: Node) -> Outputs:
+    x, dtype = node.input(0), node.dtype("dtype", None)
+    diagonal = node.apply("subtract", positions(node, x, 1), positions(node, x, 0))
+    eye = node.apply("equal", diagonal, node.integer("k", 0))
+    return node.like(eye, x) if dtype is None else node.add(layers.Cast(dtype), eye)

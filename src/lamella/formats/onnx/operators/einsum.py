@@ -1,0 +1,116 @@
+"""Einsum as transposes, sums and matrix products, which all have fast kernels."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import count_to, join, volume
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_SUM = layers.ReduceOperation.SUM
+
+
+class _Term(NamedTuple):
+    """A tensor whose last axes have `labels`. If it is `open`, any number more come before them."""
+
+    tensor: OutputSlot
+    labels: str
+    open: bool
+
+    @property
+    def subscripts(self) -> str:
+        return "..." * self.open + self.labels
+
+
+@operator("Einsum")
+def einsum(node: Node) -> Outputs:
+    tensors = node.required()
+    sources, target = _parse(node.text("equation"), len(tensors))
+    terms = []
+    for tensor, source in zip(tensors, sources, strict=True):
+        term = _Term(tensor, "".join(dict.fromkeys(source.replace("...", ""))), "..." in source)
+        terms.append(
+            term._replace(tensor=node.add(layers.Relabel(source, term.subscripts), tensor))
+        )
+    result, *rest = terms
+    while rest:
+        other, *rest = rest
+        result = _contract(node, result, other, target + "".join(term.labels for term in rest))
+    result = _keep(node, result, target)
+    if result.open and "..." not in target:
+        extra = node.apply("subtract", node.rank(result.tensor), len(result.labels))
+        total = node.add(layers.Reduce(_SUM, keep_dims=False), result.tensor, count_to(node, extra))
+        result = _Term(total, result.labels, open=False)
+    target = target if result.open else target.replace("...", "")
+    return _relabel(node, result, target)
+
+
+def _parse(equation: str, count: int) -> tuple[list[str], str]:
+    left, arrow, target = equation.replace(" ", "").partition("->")
+    sources, uses = left.split(","), Counter(filter(str.isalpha, left))
+    if not arrow:
+        target = "..." + "".join(sorted(label for label, n in uses.items() if n == 1))
+    labels = target.replace("...", "")
+    if not all(map(_TERM.fullmatch, (*sources, target))) or len(sources) != count:
+        raise ModelError(f"{equation!r} is not an equation for {count} inputs, such as 'ij,jk->ik'")
+    if len(set(labels)) < len(labels) or not set(labels) <= set(uses):
+        raise ModelError(f"the output of {equation!r} must use the inputs' labels, each only once")
+    return sources, target
+
+
+def _relabel(node: Node, term: _Term, target: str) -> OutputSlot:
+    if target == term.subscripts:
+        return term.tensor
+    return node.add(layers.Relabel(term.subscripts, target), term.tensor)
+
+
+def _keep(node: Node, term: _Term, needed: str) -> _Term:
+    """The term summed over the labels that are not needed."""
+    axes = [i - len(term.labels) for i, label in enumerate(term.labels) if label not in needed]
+    if not axes:
+        return term
+    total = node.add(layers.Reduce(_SUM, keep_dims=False), term.tensor, axes)
+    return _Term(total, "".join(label for label in term.labels if label in needed), term.open)
+
+
+def _contract(node: Node, a: _Term, b: _Term, needed: str) -> _Term:
+    a, b = _keep(node, a, needed + b.labels), _keep(node, b, needed + a.labels)
+    batch = "".join(label for label in a.labels if label in b.labels and label in needed)
+    depth = "".join(label for label in a.labels if label in b.labels and label not in needed)
+    rows = "".join(label for label in a.labels if label not in b.labels)
+    columns = "".join(label for label in b.labels if label not in a.labels)
+    left = _relabel(node, a, "..." * a.open + batch + rows + depth)
+    right = _relabel(node, b, "..." * b.open + batch + depth + columns)
+    y = node.add(
+        layers.MatMul(),
+        _as_matrices(node, left, len(rows), len(depth)),
+        _as_matrices(node, right, len(depth), len(columns)),
+    )
+    if len(rows) != 1 or len(columns) != 1:
+        shape = join(
+            node,
+            node.add(layers.Shape(0, -2), y),
+            node.add(layers.Shape(*_last(len(rows), len(depth))), left),
+            node.add(layers.Shape(*_last(len(columns), 0)), right),
+        )
+        y = node.add(layers.Reshape(allow_zero=True), y, shape)
+    return _Term(y, batch + rows + columns, a.open or b.open)
+
+
+def _as_matrices(node: Node, x: OutputSlot, rows: int, columns: int) -> OutputSlot:
+    """`x` with its last `columns` axes merged into one, and the `rows` before them into another."""
+    if rows == columns == 1:
+        return x
+    batch = node.add(layers.Shape(0, -rows - columns or None), x)
+    sizes = volume(node, x, *_last(rows, columns)), volume(node, x, *_last(columns, 0))
+    return node.add(layers.Reshape(allow_zero=True), x, join(node, batch, *sizes))
+
+
+def _last(count: int, skipped: int) -> tuple[int, int | None]:
+    """The bounds of the `count` axes that come before the last `skipped` ones."""
+    return (-count - skipped, -skipped or None) if count else (0, 0)

@@ -1,0 +1,148 @@
+"""Operators that reshape, reorder, cut, join and pad."""
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import count_to, join, parameter, positions
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+
+
+@operator("Identity")
+def identity(node: Node) -> Outputs:
+    return node.add(layers.Identity(), node.input(0))
+
+
+@operator("Reshape")
+def reshape(node: Node) -> Outputs:
+    shape = parameter(node, "shape", 1)
+    return node.add(layers.Reshape(node.flag("allowzero")), node.input(0), shape)
+
+
+@operator("Flatten")
+def flatten(node: Node) -> Outputs:
+    return node.add(layers.Flatten(node.integer("axis", 1)), node.input(0))
+
+
+@operator("Squeeze")
+def squeeze(node: Node) -> Outputs:
+    axes = (node.integers("axes") or None) if node.has("axes") else node.optional(1)
+    return node.add(layers.Squeeze(), node.input(0), axes)
+
+
+@operator("Unsqueeze")
+def unsqueeze(node: Node) -> Outputs:
+    return node.add(layers.Unsqueeze(), node.input(0), parameter(node, "axes", 1))
+
+
+@operator("Transpose")
+def transpose(node: Node) -> Outputs:
+    return node.add(layers.Transpose(node.integers("perm", ()) or None), node.input(0))
+
+
+@operator("Slice")
+def slice_(node: Node) -> Outputs:
+    starts, ends = parameter(node, "starts", 1), parameter(node, "ends", 2)
+    axes, steps = parameter(node, "axes", 3), node.optional(4)
+    if axes is None and steps is not None:
+        axes = count_to(node, node.size(steps, 0))
+    return node.add(layers.Slice(), node.input(0), starts, ends, axes, steps)
+
+
+@operator("Split")
+def split(node: Node) -> Outputs:
+    count = node.integer("num_outputs", node.output_count)
+    if count != node.output_count:
+        raise ModelError(f"num_outputs is {count}, but it has {node.output_count} outputs")
+    lengths, stored = parameter(node, "split", 1), node.known(1)
+    if lengths == () or (stored is not None and not stored.size):
+        lengths = None
+    return node.add_many(layers.Split(node.integer("axis", 0), count), node.input(0), lengths)
+
+
+@operator("Concat")
+def concat(node: Node) -> Outputs:
+    axis = node.integer("axis") if node.opset >= 4 else node.integer("axis", 1)
+    return node.add(layers.Concat(axis), *node.required())
+
+
+@operator("Expand")
+def expand(node: Node) -> Outputs:
+    return node.add(layers.Expand(), *node.required(2))
+
+
+@operator("Tile")
+def tile(node: Node) -> Outputs:
+    return node.add(layers.Tile(), *node.required(2))
+
+
+@operator("Pad")
+def pad(node: Node) -> Outputs:
+    x, value, axes = node.input(0), node.optional(2), node.optional(3)
+    mode = layers.PadMode(node.choice("mode", list(layers.PadMode), "constant"))
+    if node.number("value", 0.0) != 0:
+        value = node.like(node.number("value"), x)
+    elif value is None and axes is not None:
+        value = node.like([], x)
+    return node.add(layers.Pad(mode), x, parameter(node, "pads", 1), value, axes)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(node: Node) -> Outputs:
+    (x, target), axes = node.required(2), node.integers("axes", None)
+    sizes = node.add(layers.Shape(), x)
+    sizes = sizes if axes is None else node.add(layers.Gather(), sizes, axes)
+    growth = node.apply("subtract", node.like(target, sizes), sizes)
+    before = node.apply("divide", growth, 2)
+    pads = join(node, before, node.apply("subtract", growth, before))
+    return node.add(layers.Pad(), x, pads, node.like([], x), axes)
+
+
+@operator("DepthToSpace")
+def depth_to_space(node: Node) -> Outputs:
+    block, blocks_first, (n, c, h, w) = _blocks(node)
+    depth = node.apply("floor_divide", c, block * block)
+    channels = ([block, block], depth) if blocks_first else (depth, [block, block])
+    order = (0, 3, 4, 1, 5, 2) if blocks_first else (0, 1, 4, 2, 5, 3)
+    h_out, w_out = (node.apply("multiply", size, block) for size in (h, w))
+    return _shuffle(node, join(node, n, *channels, h, w), order, join(node, n, depth, h_out, w_out))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(node: Node) -> Outputs:
+    block, blocks_first, (n, c, *spatial) = _blocks(node)
+    h, w = (node.apply("floor_divide", size, block) for size in spatial)
+    order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
+    depth = node.apply("multiply", c, block * block)
+    return _shuffle(
+        node, join(node, n, c, h, [block], w, [block]), order, join(node, n, depth, h, w)
+    )
+
+
+@operator("Trilu")
+def triangle(node: Node) -> Outputs:
+    x, k = node.input(0), node.optional(1)
+    diagonal = node.apply("subtract", positions(node, x, -1), positions(node, x, -2))
+    comparison = "greater_equal" if node.flag("upper", True) else "less_equal"
+    kept = node.apply(comparison, diagonal, 0 if k is None else node.scalar(k))
+    # Padding an empty tensor gives the zero of any type, strings too.
+    zero = node.add(layers.Pad(), node.like([], x), [0, 1])
+    return node.apply("where", kept, x, zero)
+
+
+def _blocks(node: Node) -> tuple[int, bool, list[OutputSlot]]:
+    """The block's side, whether its axes come before the depth, and the input's four sizes."""
+    block: int = node.integer("blocksize")
+    if not 0 < block < 2**31:
+        raise ModelError(f"blocksize must be positive and below 2**31, but is {block}")
+    sizes = node.add_many(layers.Split(0, 4), node.add(layers.Shape(), node.input(0)), [1] * 4)
+    return block, node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR", sizes
+
+
+def _shuffle(
+    node: Node, parts: OutputSlot, order: tuple[int, ...], shape: OutputSlot
+) -> OutputSlot:
+    blocks = node.add(layers.Reshape(allow_zero=True), node.input(0), parts)
+    return node.add(
+        layers.Reshape(allow_zero=True), node.add(layers.Transpose(order), blocks), shape
+    )

@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import join
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+
+
+@operator("MatMul")
+def matmul(node: Node) -> Outputs:
+    return node.add(layers.MatMul(), *node.required(2))
+
+
+@operator("Gemm")
+def gemm(node: Node) -> Outputs:
+    (a, b), c = node.required(2), node.optional(2)
+    alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
+    if node.flag("transA"):
+        a = _swap_last_axes(node, a) if node.opset >= 29 else node.add(layers.Transpose((1, 0)), a)
+    if node.flag("transB"):
+        b = node.add(layers.Transpose((1, 0)), b)
+    weights, bias = node.known(1), node.known(2)
+    if alpha == beta == 1 and weights is not None and bias is not None:
+        columns = weights.shape[:1] if node.flag("transB") else weights.shape[1:]
+        if bias.shape == columns:
+            return node.add(layers.MatMul(), a, b, c)
+    terms = [(node.add(layers.MatMul(), a, b), alpha)]
+    terms += [(c, beta)] if c is not None and beta != 0 else []
+    # Integers scaled by a fraction are rounded only once, at the end.
+    whole = alpha.is_integer() and beta.is_integer()
+    terms = terms if whole else [(node.widen(x), factor) for x, factor in terms]
+    y, *rest = (x if factor == 1 else node.apply("multiply", x, factor) for x, factor in terms)
+    y = node.apply("add", y, *rest) if rest else y
+    return y if whole else node.like(y, a)
+
+
+def _swap_last_axes(node: Node, x: OutputSlot) -> OutputSlot:
+    """Each matrix of a stack transposed. A vector stays as it is."""
+    swapped = node.add(layers.Relabel("...ij", "...ji"), node.add(layers.Expand(), x, [1, 1]))
+    shape = join(node, node.add(layers.Shape(0, -2), x), node.size(x, -1), node.size(x, -2))
+    return node.add(layers.Reshape(allow_zero=True), swapped, shape)

@@ -1,0 +1,99 @@
+"""Operators that combine or rank the elements along axes."""
+
+import math
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import parameter, shaped_like
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers import ReduceOperation
+
+_PLAIN = {
+    "ReduceMax": ReduceOperation.MAXIMUM,
+    "ReduceMean": ReduceOperation.MEAN,
+    "ReduceMin": ReduceOperation.MINIMUM,
+    "ReduceProd": ReduceOperation.PRODUCT,
+    "ReduceSum": ReduceOperation.SUM,
+}
+
+
+@operator(*_PLAIN)
+def plain(node: Node) -> Outputs:
+    return _reduce(node, node.input(0), _PLAIN[node.type])
+
+
+@operator("ReduceL1")
+def l1_norm(node: Node) -> Outputs:
+    return _reduce(node, node.apply("abs", node.input(0)))
+
+
+@operator("ReduceSumSquare")
+def sum_of_squares(node: Node) -> Outputs:
+    return _reduce(node, node.apply("multiply", node.input(0), node.input(0)))
+
+
+@operator("ReduceL2")
+def l2_norm(node: Node) -> Outputs:
+    x = node.widen(node.input(0))
+    return node.like(node.apply("sqrt", _reduce(node, node.apply("multiply", x, x))), node.input(0))
+
+
+@operator("ReduceLogSum")
+def log_sum(node: Node) -> Outputs:
+    return node.like(node.apply("log", _reduce(node, node.widen(node.input(0)))), node.input(0))
+
+
+@operator("ReduceLogSumExp")
+def log_sum_exp(node: Node) -> Outputs:
+    x = node.widen(node.input(0))
+    # Taking out the maximum keeps exp from overflowing. An infinite one would make NaN instead.
+    top = _reduce(node, x, ReduceOperation.MAXIMUM, keep_dims=True)
+    top = node.apply("where", node.apply("less", node.apply("abs", top), math.inf), top, 0)
+    sums = _reduce(node, node.apply("exp", node.apply("subtract", x, top)))
+    y = node.apply("add", node.apply("log", sums), shaped_like(node, top, sums))
+    return node.like(y, node.input(0))
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extreme(node: Node) -> Outputs:
+    layer = layers.ArgExtreme(
+        node.integer("axis", 0),
+        largest=node.type == "ArgMax",
+        keep_dims=node.flag("keepdims", True),
+        last=node.flag("select_last_index"),
+    )
+    return node.add(layer, node.input(0))
+
+
+@operator("TopK")
+def top_k(node: Node) -> Outputs:
+    layer = layers.TopK(node.integer("axis", -1), node.flag("largest", True))
+    k = node.constant(node.integer("k")) if node.has("k") else node.input(1)
+    return node.add_many(layer, node.input(0), k)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(node: Node) -> Outputs:
+    operation = ReduceOperation.SUM if node.type == "CumSum" else ReduceOperation.PRODUCT
+    layer = layers.Cumulative(operation, node.flag("exclusive"), node.flag("reverse"))
+    return node.add(layer, *node.required(2))
+
+
+def _reduce(
+    node: Node,
+    x: OutputSlot,
+    operation: ReduceOperation = ReduceOperation.SUM,
+    *,
+    keep_dims: bool = False,
+) -> OutputSlot:
+    """`x` reduced over the node's axes, which are kept if the node or `keep_dims` says so."""
+    layer = layers.Reduce(operation, keep_dims or node.flag("keepdims", True))
+    axes = parameter(node, "axes", 1)
+    if node.flag("noop_with_empty_axes"):
+        return node.add(layer, x, [] if axes is None else axes)
+    stored = node.integers("axes") if node.has("axes") else node.known(1)
+    layer.empty_axes_mean_all = axes is not None and stored is None
+    return node.add(layer, x, None if stored is not None and not np.size(stored) else axes)

@@ -1,0 +1,122 @@
+"""Convolution and pooling."""
+
+from typing import Any
+
+import numpy as np
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import axes_from, join, volume
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers import PaddingMode, PoolingKind, ReduceOperation
+
+
+def placement(node: Node) -> dict[str, Any]:
+    """The attributes that place a window, as the arguments of a `Windowed` layer."""
+    automatic = node.text("auto_pad", "") or "NOTSET"
+    pads = node.integers("pads", ())
+    if automatic != "NOTSET":
+        node.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+        pads = ()
+    if len(pads) % 2:
+        raise ModelError(f"pads must have two numbers for each spatial axis, but is {list(pads)}")
+    # Rounding up drops a last window that would start in the padding.
+    mode = PaddingMode.CAFFE_ROUND_UP if node.flag("ceil_mode") else PaddingMode.EXPLICIT_ROUND_DOWN
+    return {
+        "stride": node.integers("strides", ()) or 1,
+        "dilation": node.integers("dilations", ()) or 1,
+        "pre_padding": pads[: len(pads) // 2] or 0,
+        "post_padding": pads[len(pads) // 2 :] or 0,
+        "padding_mode": PaddingMode(automatic.lower()) if "SAME" in automatic else mode,
+    }
+
+
+def convolution_of(node: Node) -> layers.Convolution:
+    """The layer for a node that has the attributes of Conv."""
+    node.integers("kernel_shape", ())  # The weights say the same.
+    return layers.Convolution(groups=node.integer("group", 1), **placement(node))
+
+
+@operator("Conv")
+def convolution(node: Node) -> Outputs:
+    return node.add(convolution_of(node), *node.required(2), node.optional(2))
+
+
+@operator("MaxPool")
+def max_pool(node: Node) -> Outputs:
+    x, window, place = node.input(0), node.integers("kernel_shape"), placement(node)
+    y = node.add(layers.Pooling(PoolingKind.MAX, window, **place), x)
+    if not node.wants(1):
+        return y
+    return y, node.add(layers.PoolingIndices(window, node.flag("storage_order"), **place), x)
+
+
+@operator("AveragePool")
+def average_pool(node: Node) -> Outputs:
+    layer = layers.Pooling(PoolingKind.AVERAGE, node.integers("kernel_shape"), **placement(node))
+    layer.average_count_excludes_padding = not node.flag("count_include_pad")
+    return node.add(layer, node.input(0))
+
+
+@operator("LpPool")
+def lp_pool(node: Node) -> Outputs:
+    powers, window = _powers(node), _window(node)
+    # A window's sum is a convolution with ones, with each channel as an image of its own.
+    shape = join(node, volume(node, powers, 0, 2), [1], node.add(layers.Shape(2), powers))
+    planes = node.add(layers.Reshape(allow_zero=True), powers, shape)
+    ones = node.add(layers.Expand(), node.like(1, powers), (1, 1, *window))
+    sums = node.add(layers.Convolution(**placement(node)), planes, ones)
+    shape = join(node, node.add(layers.Shape(0, 2), powers), node.add(layers.Shape(2), sums))
+    return _root(node, node.add(layers.Reshape(allow_zero=True), sums, shape))
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: Node) -> Outputs:
+    operation = ReduceOperation.MAXIMUM if "Max" in node.type else ReduceOperation.MEAN
+    return node.add(layers.Reduce(operation), node.input(0), axes_from(node, node.input(0), 2))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(node: Node) -> Outputs:
+    axes = axes_from(node, node.input(0), 2)
+    return _root(node, node.add(layers.Reduce(ReduceOperation.SUM), _powers(node), axes))
+
+
+@operator("MaxUnpool")
+def max_unpool(node: Node) -> Outputs:
+    (x, indices), window = node.required(2), _window(node)
+    strides = node.integers("strides", [1] * len(window))
+    pads = node.integers("pads", [0] * 2 * len(window))
+    if not len(window) == len(strides) == len(pads) / 2:
+        raise ModelError("kernel_shape, strides and pads must be for the same number of axes")
+    margins = np.subtract(window, strides) - np.reshape(pads, (2, -1)).sum(axis=0)
+    shape = node.apply("multiply", node.add(layers.Shape(), x), node.constant((1, 1, *strides)))
+    shape = node.apply("add", shape, node.constant((0, 0, *margins)))
+    shape = node.optional(2) or shape
+    zeros = node.add(layers.Expand(), node.like(0, x), shape)
+    flat = (node.add(layers.Flatten(0), tensor) for tensor in (zeros, indices, x))
+    return node.add(layers.Reshape(allow_zero=True), node.add(layers.Scatter(axis=1), *flat), shape)
+
+
+def _window(node: Node) -> tuple[int, ...]:
+    window: tuple[int, ...] = node.integers("kernel_shape")
+    if not window or min(window) < 1:
+        raise ModelError(f"kernel_shape must be sizes of at least 1, but is {list(window)}")
+    return window
+
+
+def _exponent(node: Node) -> int:
+    p = node.integer("p", 2)
+    if p < 1:
+        raise ModelError(f"p must be at least 1, but is {p}")
+    return p
+
+
+def _powers(node: Node) -> OutputSlot:
+    return node.apply("power", node.apply("abs", node.widen(node.input(0))), _exponent(node))
+
+
+def _root(node: Node, sums: OutputSlot) -> OutputSlot:
+    return node.like(node.apply("power", sums, 1 / _exponent(node)), node.input(0))
