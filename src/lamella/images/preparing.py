@@ -1,0 +1,168 @@
+"""From a picture to the tensor that a model's input declares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lamella.errors import InputError
+from lamella.graph import Array, DType, Kind, TensorSpec
+from lamella.images.reading import plain_colours
+from lamella.layers import Layout
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+_CHANNEL_COUNTS = (3, 1, 4)  # The likeliest first.
+
+
+class Fit(StrEnum):
+    """What happens to a picture whose proportions are not the input's."""
+
+    CROP = auto()  # Keep the largest middle part that has them.
+    STRETCH = auto()
+
+
+class _Form(NamedTuple):
+    layout: Layout
+    channels: int
+    height: int | None
+    width: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What a model expects of its pictures, beyond what its input declares.
+
+    Each value is `(level * scale - mean) / deviation`, with levels from 0 to 1. If none of the
+    three is given, a float input of three channels gets ImageNet's mean and deviation, and an
+    integer input gets levels from 0 to 255.
+    """
+
+    size: tuple[int, int] | None = None  # Height and width. By default, open ones keep their own.
+    fit: Fit = Fit.CROP
+    scale: float | None = None
+    mean: Sequence[float] | None = None  # One number, or one a channel in the order red first.
+    deviation: Sequence[float] | None = None
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fit not in list(Fit):
+            raise InputError(f"there is no fit {self.fit!r}; choose from {', '.join(Fit)}")
+        if self.size is not None and (len(self.size) != 2 or min(self.size) < 1):
+            raise InputError(f"the size must be a height and a width from 1 up, not {self.size}")
+
+    def apply(self, image: Image, spec: TensorSpec) -> Array:
+        """The picture as a batch of one, in the input's size, layout and element type."""
+        form = _form_of(spec)
+        levels = _levels(self._resized(plain_colours(image), form, spec), form.channels)
+        scale, mean, deviation = self.normalisation(spec)
+        values = (levels * scale - np.array(mean)) / np.array(deviation)
+        if self.bgr and form.channels >= 3:
+            values[..., :3] = values[..., [2, 1, 0]]
+        dtype: DType = np.dtype(np.float32) if spec.dtype is None else spec.dtype
+        if dtype.kind in "iu":
+            values, bounds = np.rint(values), np.iinfo(dtype)
+            if values.min() < bounds.min or values.max() > bounds.max:
+                raise InputError(
+                    f"input {spec.name!r} is {dtype}, but the picture's values run from "
+                    f"{values.min():g} to {values.max():g}; give a scale and a mean that fit"
+                )
+        if form.layout == Layout.NCHW:
+            values = values.transpose(2, 0, 1)
+        batched = spec.shape is None or len(spec.shape) == 4
+        return np.ascontiguousarray(values[None] if batched else values, dtype)
+
+    def normalisation(self, spec: TensorSpec) -> tuple[float, Sequence[float], Sequence[float]]:
+        """The scale, mean and deviation for this input, with the defaults filled in."""
+        channels = _form_of(spec).channels
+        integer = spec.dtype is not None and spec.dtype.kind in "iu"
+        unset = self.scale is None and self.mean is None and self.deviation is None
+        if unset and channels == 3 and not integer:
+            return 1, IMAGENET_MEAN, IMAGENET_DEVIATION
+        scale = (255 if integer else 1) if self.scale is None else self.scale
+        mean = _per_channel("mean", self.mean, 0, channels)
+        deviation = _per_channel("deviation", self.deviation, 1, channels)
+        if not all(0 < x < math.inf for x in (scale, *deviation)):
+            raise InputError("the scale and the deviation must be above zero, and finite")
+        if not all(abs(x) <= scale for x in mean):
+            raise InputError(
+                f"a mean of {max(mean, key=abs):g} is outside the levels, which run from 0 to "
+                f"{scale:g}; for a mean in levels from 0 to 255, give a scale of 255"
+            )
+        return scale, mean, deviation
+
+    def _resized(self, image: Image, form: _Form, spec: TensorSpec) -> Image:
+        from PIL import Image, ImageOps
+
+        height, width = self.size or (form.height, form.width)
+        if form.height not in (None, height) or form.width not in (None, width):
+            raise InputError(
+                f"input {spec.name!r} is {spec}, so a picture cannot be {height}x{width}; "
+                "leave the size out"
+            )
+        # A side that is left open follows the other, in the picture's own proportions.
+        zoom = height / image.height if height else width / image.width if width else 1
+        size = (
+            width or max(round(image.width * zoom), 1),
+            height or max(round(image.height * zoom), 1),
+        )
+        if self.fit == Fit.CROP and height and width:
+            return ImageOps.fit(image, size, Image.Resampling.BICUBIC)
+        return image.resize(size, Image.Resampling.BICUBIC)
+
+
+def _form_of(spec: TensorSpec) -> _Form:
+    """Where an input has its channels, and which of its sizes are fixed."""
+    declared = (None,) * 4 if spec.shape is None else spec.shape
+    sizes = [size if isinstance(size, int) else None for size in declared]
+    numeric = spec.kind == Kind.TENSOR and (spec.dtype is None or spec.dtype.kind not in "bO")
+    if numeric and len(sizes) in (3, 4) and sizes[:-3] in ([], [1], [None]) and 0 not in sizes:
+        first, middle, last = sizes[-3:]
+        for channels in _CHANNEL_COUNTS:
+            if first == channels:
+                return _Form(Layout.NCHW, channels, middle, last)
+            if last == channels:
+                return _Form(Layout.NHWC, channels, first, middle)
+        if len(sizes) == 4 and first is None:
+            return _Form(Layout.NCHW, 3, middle, last)
+        if len(sizes) == 4 and last is None and middle is not None:
+            return _Form(Layout.NHWC, 3, first, middle)
+    raise InputError(
+        f"input {spec.name!r} is {spec}, but a picture is [1, channels, height, width] or "
+        "[1, height, width, channels] with 1, 3 or 4 channels; pass an array instead"
+    )
+
+
+def _levels(image: Image, channels: int) -> Array:
+    """Height x width x channels, from 0 to 1. What is transparent shows white, if it must."""
+    levels = np.asarray(image, np.float32)
+    if image.mode == "F":
+        colours = np.repeat(levels.clip(0, 1)[..., None], 3, axis=2)  # Resampling overshoots.
+    else:
+        colours = levels[..., :3] / 255
+    alpha = levels[..., 3:] / 255 if image.mode == "RGBA" else np.ones_like(colours[..., :1])
+    if channels == 4:
+        return np.concatenate((colours, alpha), axis=2)
+    colours = colours * alpha + (1 - alpha)
+    luma = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R BT.601.
+    return np.asarray(colours if channels == 3 else colours @ luma)
+
+
+def _per_channel(
+    name: str, given: Sequence[float] | None, default: float, channels: int
+) -> Sequence[float]:
+    values = np.ravel(default if given is None else given).tolist()
+    if len(values) not in (1, channels):
+        raise InputError(
+            f"the {name} has {len(values)} numbers; give one, or one for each channel "
+            f"(the input has {channels})"
+        )
+    return tuple(values)
