@@ -1,0 +1,60 @@
+"""What reaches the terminal. Results go to standard output, and all else to standard error."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+ProgressCallback: TypeAlias = Callable[[str, int, int], None]
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, with which a name in a file could command the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def note(message: str) -> None:
+    print(*map(plain, message.split("\n")), sep="\n", file=sys.stderr)
+
+
+def print_table(rows: Sequence[Sequence[str]], align: str) -> None:
+    """Print columns, each aligned as its character in `align` says: < or >."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        columns = zip(row, align, widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip())
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{1 if seconds >= 0.01 else 3}f} ms"
+
+
+@contextmanager
+def progress_display() -> Iterator[ProgressCallback | None]:
+    """A bar for `lamella.compile` to move. It leaves no trace, and never enters a log file."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    with Progress(
+        SpinnerColumn("line"),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("reading the model", total=None)
+
+        def advance(what: str, done: int, total: int) -> None:
+            # Never quite full, since a finished task stops its clock and more phases may follow.
+            share = min(done / max(total, 1), 0.999)
+            bar.update(task, description=plain(f"{what} {done}/{total}"), completed=share, total=1)
+
+        yield advance

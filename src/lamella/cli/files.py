@@ -1,0 +1,86 @@
+"""Reading a user's arrays, and writing results."""
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lamella.errors import InputError
+from lamella.graph import Array
+
+_NPY, _NPZ = b"\x93NUMPY", b"PK"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    return content
+
+
+def decode_arrays(content: bytes, path: Path) -> Array | dict[str, Array] | None:
+    """The array of a .npy file, the arrays of a .npz file, or None for another kind of file."""
+    if not content.startswith((_NPY, _NPZ)):
+        if path.suffix.lower() in (".npy", ".npz"):
+            raise InputError(f"{path} is not a NumPy file; write it with numpy.save or numpy.savez")
+        return None
+    try:
+        loaded = np.load(io.BytesIO(content), allow_pickle=False)
+        arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except Exception as error:  # The header parser, zipfile and zlib each have their own errors.
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, and loading those could run code; "
+                "save arrays of numbers or strings"
+            ) from None
+        raise InputError(f"{path} is damaged or cut short: {error}") from None
+    if isinstance(arrays, dict) and not all(isinstance(x, np.ndarray) for x in arrays.values()):
+        raise InputError(f"{path} is an archive of other things than arrays; use numpy.savez")
+    return arrays
+
+
+def tensors_of(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """Outputs as arrays of NumPy's own types. A sequence gives name.0, name.1 and so on."""
+    tensors: dict[str, Array] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            tensors |= tensors_of({f"{name}.{index}": x for index, x in enumerate(value)})
+        elif value is not None and value.dtype.hasobject:
+            tensors[name] = value.astype(str)
+        elif value is not None:
+            own = value.dtype.type.__module__ == "numpy"  # Unlike bfloat16, float8 and int4.
+            tensors[name] = value if own else value.astype(np.float32)
+    return tensors
+
+
+def check_destination(path: Path) -> None:
+    """Refuse, before any work is done, a place where results could not be saved."""
+    if path.suffix.lower() != ".npz" or path.is_dir():
+        raise InputError(f"cannot save to {path}: name a file that ends in .npz")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot save to {path}: there is no folder {path.parent}")
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write the whole file or, on any failure, leave what was there."""
+    path = path.resolve()
+    draft = path.with_name(f".lamella-{os.getpid()}.part")
+    try:
+        try:
+            # Not numpy.savez, which mistakes an array named "file" for its own argument.
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot save to {path}: {error.strerror}") from None

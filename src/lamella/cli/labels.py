@@ -1,0 +1,110 @@
+"""Files of class names, in the forms that people save them in."""
+
+import ast
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lamella.cli.files import read_bytes
+from lamella.errors import InputError
+
+_NUMBERED = re.compile(r'"?(\d{1,9})"?(?:\s*[:,;|]\s*|[.)]?\s+)(.+)')
+_SYNSET = re.compile(r"^n\d{8}[\s,;:]+")  # WordNet's code for a noun, as ImageNet's lists have.
+_QUOTED = re.compile(r"""(["'])(.*)\1,?""")
+# UTF-32's marks come first, because one of them starts with one of UTF-16's.
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+
+
+class LabelFile:
+    """It is read before the model runs, but only the number of classes settles some forms."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text = self._decode(read_bytes(path)).strip("\ufeff\x1a")
+        structured = path.suffix.lower() == ".json" or re.match(r"""\s*(\{|\[\s*["'\[])""", text)
+        self._readings = [self._structured(text)] if structured else self._lines(text)
+
+    def names(self, count: int) -> list[str]:
+        """One name a class. A wrong count is refused, since every name could be off by one."""
+        for reading in self._readings:
+            if len(reading) == count:
+                return [_SYNSET.sub("", " ".join(name.split())) for name in reading]
+        found = len(self._readings[0])
+        remedies = {
+            1: "remove its heading or its background class",
+            -1: "if the model has a background class, add a first line for it",
+        }
+        raise InputError(
+            f"{self.path} has {found} labels, but the model scores {count} classes; "
+            + remedies.get(found - count, "give a file with one label a line, in the model's order")
+        )
+
+    def _decode(self, content: bytes) -> str:
+        encodings = [name for marks, name in _MARKS.items() if content.startswith(marks)][:1]
+        if not encodings and b"\0" in content:
+            low_first = content[1::2].count(0) >= content[::2].count(0)
+            encodings = ["utf-16-le" if low_first else "utf-16-be"]
+        for encoding in encodings or ("utf-8", "cp1252"):
+            try:
+                if "\0" not in (text := content.decode(encoding)):
+                    return text
+            except UnicodeDecodeError:
+                continue
+        raise InputError(f"{self.path} is not text; save the labels as UTF-8, one a line")
+
+    def _lines(self, text: str) -> list[list[str]]:
+        """The ways to read a list, the likeliest first: an empty line may be an unused class."""
+        lines = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip())]
+        filled = [line for line in lines if line]
+        bare = [line for line in filled if not line.startswith("#")]
+        for rows in (bare, bare[1:]):  # The first row of a table may be its heading.
+            matches = [match for row in rows if (match := _NUMBERED.fullmatch(row))]
+            names = {int(match[1]): _unquoted(match[2]) for match in matches}
+            first = min(names, default=0)
+            if rows and first in (0, 1) and sorted(names) == list(range(first, first + len(rows))):
+                return [[names[number] for number in sorted(names)], bare]
+        return [list(map(_unquoted, rows)) for rows in (filled, bare, lines)]
+
+    def _structured(self, text: str) -> list[str]:
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            try:
+                data = ast.literal_eval(text.strip())  # A dict or a list as Python prints it.
+            except (ValueError, SyntaxError, TypeError, RecursionError):
+                raise InputError(f"{self.path} is not valid JSON: {error}") from None
+        if isinstance(data, dict):
+            data = data.get("id2label", data)
+        if isinstance(data, dict):
+            data = self._in_order(data)
+        if isinstance(data, list):
+            # Keras pairs each name with its synset.
+            names = [x[-1] if isinstance(x, list | tuple) and x else x for x in data]
+            if all(isinstance(name, str) for name in names):
+                return names
+        raise InputError(
+            f'{self.path} holds no labels; expected ["cat", ...], {{"0": "cat", ...}}, '
+            'or a configuration with "id2label"'
+        )
+
+    def _in_order(self, data: Mapping[Any, Any]) -> list[Any] | None:
+        if all(isinstance(value, int) for value in data.values()):
+            data = {number: name for name, number in data.items()}
+        keys = {str(key).strip(): key for key in data}
+        if not all(key.isdecimal() for key in keys):
+            return None
+        for number in range(len(keys)):
+            if str(number) not in keys:
+                raise InputError(f"{self.path} has no label for class {number}; count from 0")
+        return [data[keys[str(number)]] for number in range(len(keys))]
+
+
+def _unquoted(text: str) -> str:
+    match = _QUOTED.fullmatch(text)
+    return match[2].replace('""', '"') if match else text

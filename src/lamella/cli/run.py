@@ -1,0 +1,142 @@
+"""`lamella run`: a model's outputs for some files."""
+
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import lamella
+from lamella.cli import options
+from lamella.cli.display import duration, note, plain, progress_display
+from lamella.cli.files import check_destination, tensors_of, write_npz
+from lamella.cli.inputs import InputFiles, check_present
+from lamella.cli.labels import LabelFile
+from lamella.cli.results import print_summary, print_top
+from lamella.errors import InputError
+from lamella.graph import Array
+from lamella.images import Fit, Preparation
+
+
+def _option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
+
+
+def run(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    labels: Annotated[Path | None, _option("FILE", "Class names: one a line, or JSON.")] = None,
+    top: Annotated[
+        int | None, _option("K", "Show the K best classes; 5 with --labels.", min=1)
+    ] = None,
+    save: Annotated[Path | None, _option("FILE.npz", "Save the outputs.", "--save", "-o")] = None,
+    size: Annotated[str | None, _option("HxW", "Picture size, if the model's is open.")] = None,
+    fit: Annotated[
+        Fit, typer.Option(help="How a picture gets the input's proportions.")
+    ] = Fit.CROP,
+    scale: Annotated[float | None, _option("X", "The level of white: 1, or 255.")] = None,
+    mean: Annotated[str | None, _option("R,G,B", "Subtracted from a picture's levels.")] = None,
+    deviation: Annotated[
+        str | None, _option("R,G,B", "Divides them next.", "--deviation", "--std")
+    ] = None,
+    bgr: Annotated[bool, typer.Option("--bgr", help="Put a picture's blue channel first.")] = False,
+    outputs: options.Outputs = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    threads: options.Threads = None,
+    fusion: options.Fusion = True,
+    winograd: options.Winograd = True,
+) -> None:
+    """Run a model on pictures or arrays.
+
+    Shows a summary of the outputs, or the best classes. Colour pictures get ImageNet's mean and
+    deviation, unless --scale, --mean or --deviation is given.
+
+    Example: lamella run resnet50.onnx cat.jpg --labels labels.txt
+    """
+    # The cheap checks come first, so that a slip does not cost a compile.
+    preparation = Preparation(
+        size=None if size is None else _picture_size(size),
+        fit=fit,
+        scale=scale,
+        mean=options.parse_numbers(mean, "--mean"),
+        deviation=options.parse_numbers(deviation, "--deviation"),
+        bgr=bgr,
+    )
+    check_present(inputs or [])
+    label_file = None if labels is None else LabelFile(labels)
+    if save is not None:
+        check_destination(save)
+
+    began = time.perf_counter()
+    with progress_display() as progress:
+        engine = lamella.compile(
+            model,
+            backends=options.parse_names(backends),
+            threads=threads,
+            fusion=fusion,
+            winograd=winograd,
+            outputs=outputs or None,
+            progress=progress,
+        )
+        files = InputFiles(inputs or [], engine.inputs, preparation)
+        if not inputs and not all(spec.optional for spec in engine.inputs):
+            raise InputError(f"give a picture, .npy or .npz file for {files.describe()}")
+        results = ((name, engine.run(arrays)) for name, arrays in files.runs())
+        first = next(results)  # The first run compiles what depends on the input's sizes.
+    elapsed = time.perf_counter() - began
+
+    kept = []
+    for index, (name, result) in enumerate(itertools.chain([first], results)):
+        if len(files.unnamed) > 1:
+            print("\n" * bool(index) + plain(name))
+        if top or label_file:
+            print_top(result, top or 5, label_file)
+        else:
+            print_summary(result)
+        if save is not None:
+            kept.append(tensors_of(result))
+    if save is not None:
+        write_npz(save, _joined(kept))
+        note(f"saved {save}")
+    _note_pictures(files)
+    note(f"first result after {duration(elapsed)}, compiling included")
+
+
+def _picture_size(text: str) -> tuple[int, int]:
+    sizes = options.parse_sizes(text, "--size", "480x640 (height first)")
+    if len(sizes) > 2:
+        raise InputError(f"--size takes a height and a width such as 480x640, but got {text!r}")
+    return sizes[0], sizes[-1]
+
+
+def _joined(runs: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """The outputs of several runs, as if they had been one batch."""
+    if len(runs) == 1:
+        return runs[0]
+    if any(_item_shapes(other) != _item_shapes(runs[0]) for other in runs):
+        raise InputError(
+            "the files give outputs of different shapes, which cannot be saved as one batch; "
+            "pass --size, or run the files one at a time"
+        )
+    return {name: np.concatenate([np.atleast_1d(x[name]) for x in runs]) for name in runs[0]}
+
+
+def _item_shapes(tensors: dict[str, Array]) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape[1:] for name, x in tensors.items()}
+
+
+def _note_pictures(files: InputFiles) -> None:
+    """A model does not say how it was trained, so a wrong default must at least be visible."""
+
+    def listed(numbers: Iterable[float]) -> str:
+        return ",".join(f"{number:g}" for number in numbers)
+
+    for name, array in files.picture_inputs.items():
+        scale, mean, deviation = files.preparation.normalisation(files.specs[name])
+        note(
+            f"input {name!r}: picture as {array.dtype}{list(array.shape)}, with "
+            f"--scale {scale:g} --mean {listed(mean)} --deviation {listed(deviation)}"
+        )
