@@ -1,0 +1,45 @@
+# Each target installs what it needs into $(VENV). ARGS goes to the program that it runs:
+#     make bench ARGS="resnet50 --rounds 15"
+
+PYTHON ?= python3
+VENV ?= .venv
+MODELS ?= models
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: help demo test test-slow lint bench agreement
+.NOTPARALLEL:  # Two installers must not write to one environment.
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.* ## \(.*\)/make \1: \2/p' Makefile
+
+demo: $(VENV)/has-demo ## Build ResNet-18 from its weights, and classify a photo
+	$(BIN)/python examples/classify.py $(ARGS)
+
+test: $(VENV)/has-test ## Run the quick tests
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test ## Run the slow tests, some of which download packages and weights
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: $(VENV)/has-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench ## Build the models, and time Lamella, onnxruntime and OpenVINO
+	$(BIN)/python -m benchmarks --models "$(MODELS)" $(ARGS)
+
+agreement: $(VENV)/has-bench ## Compare every fp32 model's outputs with onnxruntime's
+	$(BIN)/python -m benchmarks.agreement --models "$(MODELS)" $(ARGS)
+
+# A file that records that one of the extras in pyproject.toml is installed.
+$(VENV)/has-%: pyproject.toml | $(VENV)/created
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "Lamella needs Python 3.11 or later: try make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	@touch $@

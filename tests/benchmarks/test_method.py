@@ -1,0 +1,43 @@
+"""The benchmark's figures mean what it says that they mean."""
+
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks.cases import CASES, MOST_ROUNDS
+from benchmarks.measure import Record, Result, distance
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds"),
+    [
+        ("minilm_stream", 1),
+        ("minilm_stream", MOST_ROUNDS),
+        ("ppocr_stream", 3),
+        ("distilgpt2_stream", MOST_ROUNDS),
+    ],
+)
+def test_a_stream_never_repeats_a_size(name, rounds):
+    workload = CASES[name].workload(rounds)
+    calls = [*workload.first_calls, *(call for n in range(rounds) for call in workload.round(n))]
+    sizes = [tuple(array.shape for array in call.values()) for call in calls]
+    assert len(set(sizes)) == len(sizes) > rounds
+
+
+def test_the_ratio_is_the_median_round_against_the_faster_peer():
+    records = {
+        "lamella": Record(seconds=[1, 2, 10]),
+        "slow": Record(seconds=[3, 6, 30]),
+        "fast": Record(seconds=[2, 5, 1]),
+        "broken": Record(seconds=[0.1], failure="crashed"),
+    }
+    assert Result("case", CASES["resnet18"], True, records).ratio == 2
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [([3, 4], 0), ([3, 5], 0.2), ([3, math.nan], math.inf), ([[3, 4]], math.inf)],
+)
+def test_distance(actual, expected):
+    assert distance([{"y": np.float32(actual)}], [{"y": np.float32([3, 4])}]) == expected
