@@ -26,6 +26,7 @@ from lamella.layers.indexing import (
 )
 from lamella.layers.interpolation import Interpolation
 from lamella.layers.joining import Concat, Split
+from lamella.layers.linear_attention import LinearAttention
 from lamella.layers.matmul import MatMul
 from lamella.layers.movement import Expand, Slice, Tile, Transpose
 from lamella.layers.normalization import (
@@ -38,6 +39,7 @@ from lamella.layers.normalization import (
 )
 from lamella.layers.packing import Pack, Unpack
 from lamella.layers.pad import Pad, PadMode
+from lamella.layers.patches import ColumnsToImage
 from lamella.layers.pooling import Pooling, PoolingIndices, PoolingKind
 from lamella.layers.quantization import Dequantize, Quantize
 from lamella.layers.quantized_products import QuantizedConvolution, QuantizedMatMul
@@ -45,9 +47,11 @@ from lamella.layers.random import Multinomial, Random
 from lamella.layers.ranking import ArgExtreme, TopK
 from lamella.layers.recurrent import Recurrent, RecurrentKind
 from lamella.layers.reduction import Cumulative, Reduce, ReduceOperation
+from lamella.layers.regions import RoiAlign, RoiPooling
 from lamella.layers.relabel import Relabel
 from lamella.layers.reshaping import Flatten, Identity, Reshape, Reshaping, Squeeze, Unsqueeze
 from lamella.layers.resize import Resize
+from lamella.layers.sampling import DeformableConvolution, GridSample
 from lamella.layers.selection import NonMaxSuppression, NonZero, Unique
 from lamella.layers.signal import Fourier, MelWeights
 from lamella.layers.softmax import Softmax
@@ -74,11 +78,13 @@ __all__ = [
     "Cast",
     "CastLike",
     "Causality",
+    "ColumnsToImage",
     "Concat",
     "ConcatFromSequence",
     "Constant",
     "Convolution",
     "Cumulative",
+    "DeformableConvolution",
     "Dequantize",
     "Determinant",
     "Elementwise",
@@ -89,6 +95,7 @@ __all__ = [
     "Gather",
     "GatherElements",
     "GatherND",
+    "GridSample",
     "GroupNormalization",
     "Identity",
     "If",
@@ -97,6 +104,7 @@ __all__ = [
     "InstanceNormalization",
     "Interpolation",
     "Layout",
+    "LinearAttention",
     "LocalResponseNormalization",
     "Lookup",
     "Loop",
@@ -132,6 +140,8 @@ __all__ = [
     "Reshape",
     "Reshaping",
     "Resize",
+    "RoiAlign",
+    "RoiPooling",
     "Scatter",
     "ScatterMode",
     "ScatterReduction",

@@ -6,7 +6,10 @@ from enum import StrEnum, auto
 
 import numpy as np
 
+from lamella import formula as f
+from lamella.formula import Expression
 from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.elementwise import Pointwise
 from lamella.layers.rules import (
     common_type,
     require,
@@ -88,3 +91,12 @@ class Attention(Layer):
     ) -> Size:
         q, _, v = (x.shape for x in inputs[:3])
         return 2 * product((*q[:3], v[2], q[3] + v[3]))
+
+
+@dataclass(eq=False)
+class AdditiveMask(Pointwise):
+    """A mask in the form that Attention takes: True gives 0, False -inf, and a number itself."""
+
+    def expression(self, *values: Expression) -> Expression:
+        (mask,) = values
+        return f.where(mask, 0.0, -np.inf) if mask.dtype == np.bool_ else mask

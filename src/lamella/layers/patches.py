@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, TensorDescription
-from lamella.layers.rules import common_type, require, require_shape, vector_of, working_type
+from lamella.layers.parameters import vector_of
+from lamella.layers.rules import common_type, require, require_shape, working_type
 from lamella.layers.window import Layout, WindowAxis, Windowed
 from lamella.sizes import product
 
