@@ -95,14 +95,14 @@ class RegexMatch(Layer):
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         common_type(inputs, "s")
-        self._compiled()
+        self.compiled()
         return [TensorDescription(inputs[0].shape, np.dtype(np.bool_))]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        matches = map(self._compiled().fullmatch, inputs[0].flat)
+        matches = map(self.compiled().fullmatch, inputs[0].flat)
         return [np.array([match is not None for match in matches], bool).reshape(inputs[0].shape)]
 
-    def _compiled(self) -> re.Pattern[str]:
+    def compiled(self) -> re.Pattern[str]:
         try:
             # Python would read a class such as [[:alpha:]] as its letters, and match wrongly.
             if re.search(r"\[.*\[:\^?[a-z]+:\]", self.pattern):

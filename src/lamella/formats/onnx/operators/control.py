@@ -1,0 +1,171 @@
+"""Branches and loops. Scan is a Loop whose body begins by picking its slices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import Input, Layer, Network, Output, OutputSlot
+from lamella.graph.network import Source
+from lamella.layers.rules import require
+
+_ENDLESS = np.iinfo(np.int64).max
+
+
+@operator("If")
+def branch(node: Node) -> Outputs:
+    bodies, captured = node.bodies("then_branch", "else_branch")
+    for body in bodies:
+        _require_form(body, len(captured), inputs=0, outputs=node.output_count)
+    return node.add_many(layers.If(*bodies), node.input(0), *captured)
+
+
+@operator("Loop")
+def loop(node: Node) -> Outputs:
+    """The body's condition counts even where the node has none, as in the other runtimes."""
+    (body,), captured = node.bodies("body")
+    carried = [node.input(index) for index in range(2, len(node.inputs))]
+    require(node.output_count >= len(carried), "it must have an output for each carried value")
+    _require_form(body, len(captured), inputs=2 + len(carried), outputs=1 + node.output_count)
+    for edge in body.inputs[:2]:
+        if edge.shape is not None and len(edge.shape) == 1:
+            _pass_as_vector(body, edge)
+    _forget_inputs(body)
+    most, condition = node.optional(0) or _ENDLESS, node.optional(1) or np.True_
+    return node.add_many(layers.Loop(body, len(carried)), most, condition, *carried, *captured)
+
+
+@operator("SequenceMap")
+def sequence_map(node: Node) -> Outputs:
+    (body,), captured = node.bodies("body")
+    inputs = node.required()
+    _require_form(body, len(captured), inputs=len(inputs), outputs=node.output_count)
+    _forget_inputs(body)
+    return node.add_many(layers.SequenceMap(body, len(inputs)), *inputs, *captured)
+
+
+@operator("Scan")
+def scan(node: Node) -> Outputs:
+    (step,), captured = node.bodies("body")
+    inputs = [node.input(index) for index in range(int(node.opset < 9), len(node.inputs))]
+    count = node.integer("num_scan_inputs")
+    require(0 < count <= len(inputs), f"num_scan_inputs must be from 1 to {len(inputs)}")
+    states, scanned = inputs[:-count], inputs[-count:]
+    require(node.output_count >= len(states), "it must have an output for each state")
+    _require_form(step, len(captured), inputs=len(inputs), outputs=node.output_count)
+    if node.opset < 9:
+        return _scan_batch(node, step, states, scanned, captured)
+
+    stacks = node.output_count - len(states)
+    axes = _each(node, "scan_input_axes", count)
+    stack_axes = _each(node, "scan_output_axes", stacks)
+    body = _scanning(node, step, len(states), axes, _each(node, "scan_input_directions", count))
+    # With the longest as the trip count, inputs of unequal lengths are an error.
+    trips = node.apply("maximum", *map(node.size, scanned, axes))
+    layer = layers.Loop(body, len(states), stack_axes)
+    outputs = node.add_many(layer, trips, np.True_, *inputs, *captured)
+    for index, backwards in enumerate(_each(node, "scan_output_directions", stacks)):
+        if backwards:
+            stack, axis = outputs[len(states) + index], stack_axes[index]
+            reversed_stack = node.add(layers.Slice(), stack, [-1], [-_ENDLESS], [axis], [-1])
+            outputs[len(states) + index] = reversed_stack
+    return outputs
+
+
+class _Body:
+    """Builds the body of a Loop that always runs all of its trips."""
+
+    def __init__(self, node: Node, inputs: int) -> None:
+        self.network, self._node = Network(), node
+        self.trip, condition, *self.inputs = (self.add(Input())[0] for _ in range(2 + inputs))
+        self.add(Output(), condition)
+
+    def add(self, layer: Layer, *inputs: Source) -> list[OutputSlot]:
+        layer.name, layer.origins = f"{self._node.name}/{layer.type.lower()}", (self._node.origin,)
+        return self.network.add(layer, *inputs).outputs
+
+
+def _scanning(
+    node: Node, step: Network, states: int, axes: Sequence[int], directions: Sequence[int]
+) -> Network:
+    """A Loop's body that runs `step` on this trip's slice of each scanned input."""
+    body = _Body(node, len(step.inputs))
+    (from_end,) = body.add(layers.Elementwise(layers.Operation.SUBTRACT), np.int64(-1), body.trip)
+    given = list(body.inputs)
+    for index, (axis, backwards) in enumerate(zip(axes, directions, strict=True), states):
+        place = from_end if backwards else body.trip
+        (given[index],) = body.add(layers.Gather(axis), given[index], place)
+    copies = {edge.outputs[0]: x for edge, x in zip(step.inputs, given, strict=True)}
+    inner = [layer for layer in step.ordered() if not isinstance(layer, Input | Output)]
+    for layer in (*inner, *step.outputs):
+        twin = body.network.add_clone(layer, [copies[source] for source in layer.sources])
+        copies.update(zip(layer.outputs, twin.outputs, strict=True))
+    body.network.remove_unused()
+    return body.network
+
+
+def _scan_batch(
+    node: Node,
+    step: Network,
+    states: list[OutputSlot],
+    scanned: list[OutputSlot],
+    captured: list[OutputSlot],
+) -> Outputs:
+    """Opset 8 scans each item of a batch to its own length, and pads the results with zeros."""
+    batched = [*states, *scanned]
+    batch = node.apply("maximum", *(node.size(x, 0) for x in batched))
+    longest = node.apply("maximum", *(node.size(x, 1) for x in scanned))
+    lengths = node.optional(0) or node.add(layers.Expand(), longest, batch)
+
+    item = _Body(node, 2 + len(batched) + len(captured))
+    padded_length, *whole = item.inputs[: 2 + len(batched)]
+    length, *own = (item.add(layers.Gather(0), x, item.trip)[0] for x in whole)
+    (end,) = item.add(layers.Reshape(), length, np.array([1]))
+    cut = [item.add(layers.Slice(), x, np.array([0]), end)[0] for x in own[len(states) :]]
+    directions = _each(node, "directions", len(scanned))
+    body = _scanning(node, step, len(states), [0] * len(scanned), directions)
+    inputs = [*own[: len(states)], *cut, *item.inputs[2 + len(batched) :]]
+    outputs = item.add(layers.Loop(body, len(states)), length, np.True_, *inputs)
+
+    (missing,) = item.add(layers.Elementwise(layers.Operation.SUBTRACT), padded_length, end)
+    (pads,) = item.add(layers.Concat(0), np.array([0]), missing)
+    for index, x in enumerate(outputs):
+        if index >= len(states):
+            (zero,) = item.add(layers.CastLike(), np.int64(0), x)
+            (x,) = item.add(layers.Pad(), x, pads, zero, np.array([0]))
+        item.add(Output(), x)
+    layer = layers.Loop(item.network)
+    return node.add_many(layer, batch, np.True_, longest, lengths, *batched, *captured)
+
+
+def _each(node: Node, name: str, count: int) -> tuple[int, ...]:
+    values: tuple[int, ...] = node.integers(name, (0,) * count)
+    require(len(values) == count, f"{name} must have {count} entries, but has {len(values)}")
+    return values
+
+
+def _require_form(body: Network, captures: int, *, inputs: int, outputs: int) -> None:
+    taken, given = len(body.inputs) - captures, len(body.outputs)
+    require(
+        (taken, given) == (inputs, outputs),
+        f"its subgraph must take {inputs} inputs and give {outputs} outputs, "
+        f"but takes {taken} and gives {given}",
+    )
+
+
+def _forget_inputs(body: Network) -> None:
+    """What a body declares is often true of the first trip alone, so it must not be checked."""
+    for edge in body.inputs:
+        edge.shape = edge.dtype = None
+
+
+def _pass_as_vector(body: Network, edge: Input) -> None:
+    """Some exporters declare the trip's number or the condition as [1], and rely on that rank."""
+    (scalar,) = edge.outputs
+    readers, reshape = scalar.readers, layers.Reshape()
+    reshape.origins = edge.origins
+    (vector,) = body.add(reshape, scalar, np.array([1])).outputs
+    for reader in readers:
+        reader.connect(vector)

@@ -1,0 +1,114 @@
+"""The quantised operators: an exact integer product between a Dequantize and a Quantize."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.onnx.operators.windows import convolution_of
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import DType, OutputSlot
+from lamella.layers.reduction import ReduceOperation
+from lamella.layers.rules import require
+
+
+@operator("QuantizeLinear")
+@operator("QuantizeLinear", domain="com.microsoft")
+def quantize(node: Node) -> Outputs:
+    layer = layers.Quantize(
+        axis=node.integer("axis", 1),
+        block_size=node.integer("block_size", 0),
+        dtype=_chosen_type(node, "output_dtype"),
+        precision=_chosen_type(node, "precision"),
+        saturate=node.flag("saturate", True),
+    )
+    return node.add(layer, *node.required(2), node.optional(2))
+
+
+@operator("DequantizeLinear")
+@operator("DequantizeLinear", domain="com.microsoft")
+def dequantize(node: Node) -> Outputs:
+    layer = layers.Dequantize(
+        axis=node.integer("axis", 1),
+        block_size=node.integer("block_size", 0),
+        dtype=_chosen_type(node, "output_dtype"),
+    )
+    return node.add(layer, *node.required(2), node.optional(2))
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(node: Node) -> Outputs:
+    x = node.input(0)
+    low, high = (
+        node.apply(end, node.add(layers.Reduce(ReduceOperation(end), keep_dims=False), x), 0)
+        for end in ("minimum", "maximum")
+    )
+    span = node.apply("subtract", high, low)
+    scale = node.apply("where", node.apply("equal", span, 0), 1, node.apply("divide", span, 255))
+    zero = node.add(layers.Quantize(), node.apply("negate", low), scale)
+    return node.add(layers.Quantize(), x, scale, zero), scale, zero
+
+
+@operator("MatMulInteger", "ConvInteger")
+def integer_product(node: Node) -> Outputs:
+    a, b = node.required(2)
+    a_zero, b_zero = node.optional(2), node.optional(3)
+    if b_zero and not a_zero:
+        a_zero = node.like(0, a)
+    layer = _convolution(node) if node.type == "ConvInteger" else layers.QuantizedMatMul()
+    return node.add(layer, a, b, a_zero, b_zero)
+
+
+@operator("QLinearMatMul")
+def quantized_matmul(node: Node) -> Outputs:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = node.required(8)
+    sums = node.add(layers.QuantizedMatMul(), a, b, a_zero, b_zero)
+    # A vector of a's scales runs down the rows, so it becomes a column. Other shapes stay.
+    one = node.apply("minimum", node.size(a_scale, -1), 1)
+    shape = node.add(layers.Concat(0), node.add(layers.Shape(0, -2), a_scale), [-1], one)
+    a_scale = node.add(layers.Reshape(), a_scale, shape)
+    return _requantize(node, sums, -1, (a_scale, b_scale, y_scale), y_zero)
+
+
+@operator("QLinearConv")
+def quantized_convolution(node: Node) -> Outputs:
+    x, x_scale, x_zero, weights, weights_scale, weights_zero, y_scale, y_zero = node.required(8)
+    sums = node.add(_convolution(node), x, weights, x_zero, weights_zero)
+    if node.optional(8):
+        ones = node.apply("power", node.add(layers.Shape(2), weights), 0)
+        shape = node.add(layers.Concat(0), [-1], ones)
+        sums = node.apply("add", sums, node.add(layers.Reshape(), node.input(8), shape))
+    return _requantize(node, sums, 1, (x_scale, weights_scale, y_scale), y_zero)
+
+
+@operator("Pack", "Unpack")
+def packing(node: Node) -> Outputs:
+    if node.has("bits"):
+        bits = node.integer("bits")
+        require(1 <= bits <= 8, f"bits must be from 1 to 8, but is {bits}")
+        require(not node.has("radix") and not node.has("group_size"), "bits excludes a radix")
+        radix, group_size = 2**bits, 1
+    else:
+        radix, group_size = node.integer("radix"), node.integer("group_size")
+    axis = node.integer("axis", -1)
+    if node.type == "Unpack":
+        return node.add(layers.Unpack(radix, group_size, axis), *node.required(2))
+    word = node.dtype("output_type", np.dtype(np.uint8))
+    return node.add(layers.Pack(radix, group_size, axis, word), node.input(0))
+
+
+def _chosen_type(node: Node, name: str) -> DType | None:
+    return node.dtype(name) if node.integer(name, 0) else None
+
+
+def _convolution(node: Node) -> layers.QuantizedConvolution:
+    return layers.QuantizedConvolution(**convolution_of(node).attributes)
+
+
+def _requantize(
+    node: Node, sums: OutputSlot, axis: int, scales: tuple[OutputSlot, ...], zero: Operand
+) -> OutputSlot:
+    """The three scales merge into one factor first, so that the sums are rounded only once."""
+    a, b, y = (node.add(layers.Cast(np.float32), scale) for scale in scales)
+    factor = node.apply("divide", node.apply("multiply", a, b), y)
+    steps = node.add(layers.Dequantize(axis=axis), sums, factor)
+    return node.add(layers.Quantize(), steps, 1.0, zero)

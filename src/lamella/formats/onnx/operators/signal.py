@@ -1,0 +1,44 @@
+"""Fourier transforms and mel filters."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+
+
+@operator("DFT")
+def fourier(node: Node) -> Outputs:
+    axis = node.integer("axis", 1) if node.opset < 20 else node.optional(2) or -2
+    layer = layers.Fourier(node.flag("inverse"), node.flag("onesided"))
+    return node.add(layer, node.input(0), axis, node.optional(1))
+
+
+@operator("STFT")
+def short_time_fourier(node: Node) -> Outputs:
+    def whole(x: OutputSlot) -> OutputSlot:
+        return node.scalar(node.add(layers.Cast(np.int64), x))
+
+    signal, step, window = node.input(0), whole(node.input(1)), node.optional(2)
+    # PyTorch exports a real signal without its last axis, so add one where it is missing.
+    shape = node.add(layers.Concat(0), node.add(layers.Shape(), signal), [1])
+    shape = node.add(layers.Slice(), shape, [0], [3])
+    signal = node.add(layers.Reshape(allow_zero=True), signal, shape)
+    total = whole(node.size(signal, 1))
+    length = whole(node.optional(3) or (node.size(window, 0) if window else total))
+
+    end = node.apply("add", node.apply("subtract", total, length), 1)
+    starts = node.add(layers.Unsqueeze(), node.add(layers.Range(), 0, end, step), [1])
+    places = node.apply("add", starts, node.add(layers.Range(), 0, length, 1))
+    frames = node.add(layers.Gather(1), signal, places)
+    if window:
+        column = node.add(layers.Concat(0), node.add(layers.Unsqueeze(), length, [0]), [1])
+        frames = node.apply("multiply", frames, node.add(layers.Reshape(), window, column))
+    return node.add(layers.Fourier(one_sided=node.flag("onesided", True)), frames, 2)
+
+
+@operator("MelWeightMatrix")
+def mel_weights(node: Node) -> Outputs:
+    weights = node.add(layers.MelWeights(), *node.required(5))
+    return node.add(layers.Cast(node.dtype("output_datatype", np.dtype(np.float32))), weights)

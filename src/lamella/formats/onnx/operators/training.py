@@ -1,0 +1,86 @@
+"""One step of the optimisers in ONNX's training domain. All are elementwise."""
+
+from collections.abc import Callable, Sequence
+
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers.rules import require
+
+_DOMAIN = "ai.onnx.preview.training"
+
+
+def _update_each(node: Node, states: int, update: Callable[..., Sequence[OutputSlot]]) -> Outputs:
+    """Call `update(rate, count, x, gradient, *states)` for each tensor, and group the results."""
+    rate, count = node.required(2)
+    rest = node.required()[2:]
+    tensors, extra = divmod(len(rest), 2 + states)
+    require(tensors > 0 and not extra, f"it takes {2 + states} inputs for each tensor")
+    decay, rows = node.number("norm_coefficient", 0.0), []
+    for x, gradient, *kept in (rest[index::tensors] for index in range(tensors)):
+        gradient = _blend(node, decay, x, 1, gradient)
+        rows.append(update(node.like(rate, x), node.like(count, x), x, gradient, *kept))
+    return [tensor for column in zip(*rows, strict=True) for tensor in column]
+
+
+def _blend(
+    node: Node, a: OutputSlot | float, x: OutputSlot, b: OutputSlot | float, y: OutputSlot
+) -> OutputSlot:
+    return node.apply("add", node.apply("multiply", a, x), node.apply("multiply", b, y))
+
+
+def _descend(node: Node, x: OutputSlot, rate: OutputSlot, direction: OutputSlot) -> OutputSlot:
+    return node.apply("subtract", x, node.apply("multiply", rate, direction))
+
+
+def _adapted(node: Node, direction: OutputSlot, squares: OutputSlot) -> OutputSlot:
+    root = node.apply("add", node.apply("sqrt", squares), node.number("epsilon", 1e-6))
+    return node.apply("divide", direction, root)
+
+
+@operator("Momentum", domain=_DOMAIN)
+def momentum(node: Node) -> Outputs:
+    alpha, beta = node.number("alpha"), node.number("beta")
+    nesterov = node.choice("mode", ["standard", "nesterov"]) == "nesterov"
+
+    def update(*inputs: OutputSlot) -> list[OutputSlot]:
+        rate, count, x, gradient, velocity = inputs
+        share = node.apply("where", node.apply("greater", count, 0), node.like(beta, x), 1)
+        velocity = _blend(node, alpha, velocity, share, gradient)
+        direction = _blend(node, 1, gradient, alpha, velocity) if nesterov else velocity
+        return [_descend(node, x, rate, direction), velocity]
+
+    return _update_each(node, 1, update)
+
+
+@operator("Adagrad", domain=_DOMAIN)
+def adagrad(node: Node) -> Outputs:
+    def update(*inputs: OutputSlot) -> list[OutputSlot]:
+        rate, count, x, gradient, squares = inputs
+        slowing = node.apply("multiply", count, node.number("decay_factor", 0.0))
+        rate = node.apply("divide", rate, node.apply("add", slowing, 1))
+        squares = _blend(node, 1, squares, gradient, gradient)
+        return [_descend(node, x, rate, _adapted(node, gradient, squares)), squares]
+
+    return _update_each(node, 1, update)
+
+
+@operator("Adam", domain=_DOMAIN)
+def adam(node: Node) -> Outputs:
+    alpha, beta = node.number("alpha", 0.9), node.number("beta", 0.999)
+
+    def update(*inputs: OutputSlot) -> list[OutputSlot]:
+        rate, count, x, gradient, velocity, squares = inputs
+        velocity = _blend(node, alpha, velocity, 1 - alpha, gradient)
+        squares = _blend(node, beta, squares, 1 - beta, node.apply("multiply", gradient, gradient))
+        first, second = (
+            node.apply("subtract", 1, node.apply("power", decay, count)) for decay in (alpha, beta)
+        )
+        correction = node.apply("divide", node.apply("sqrt", second), first)
+        correction = node.apply("where", node.apply("greater", count, 0), correction, 1)
+        rate = node.apply("multiply", rate, correction)
+        x = _descend(node, x, rate, _adapted(node, velocity, squares))
+        x = node.apply("multiply", x, 1 - node.number("norm_coefficient_post", 0.0))
+        return [x, velocity, squares]
+
+    return _update_each(node, 2, update)
