@@ -36,7 +36,10 @@ class TransposedConvolution(Windowed):
         rank, mode = len(spatial), self.padding_mode
         wanted: Sequence[int | None] = (None,) * rank
         if self.output_shape is not None:
-            wanted = per_axis(self.output_shape, rank, "output_shape", least=1)
+            # Some exporters list the batch and the channels too.
+            whole = np.shape(self.output_shape) == (rank + 2,)
+            given = self.layout.separate(self.output_shape)[2] if whole else self.output_shape
+            wanted = per_axis(given, rank, "output_shape", least=1)
 
         def place(
             size: Size,

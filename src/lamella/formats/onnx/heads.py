@@ -1,0 +1,192 @@
+"""The pieces from which attention operators are built. Tensors are [batch, heads, length, depth]."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.branching import branch
+from lamella.formats.onnx.node import Node, Operand
+from lamella.graph import OutputSlot
+from lamella.layers.attention import Causality
+from lamella.layers.reduction import Reduce, ReduceOperation
+
+_SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
+_END = 2**63 - 1
+
+
+def head_count(node: Node, name: str) -> int:
+    count = node.integer(name)
+    if count < 1:
+        raise ModelError(f"{name} is {count}, but must be at least 1")
+    return count
+
+
+def split_heads(
+    node: Node, x: OutputSlot, *, heads: int = -1, depth: Operand = (-1,)
+) -> OutputSlot:
+    """From [batch, length, heads * depth], given either the heads or the depth."""
+    shape = node.add(layers.Concat(0), [0, 0, heads], depth)
+    return node.add(layers.Transpose(_SWAP_HEADS_AND_LENGTH), node.add(layers.Reshape(), x, shape))
+
+
+def merge_heads(node: Node, x: OutputSlot, *unused: OutputSlot) -> OutputSlot:
+    """To [batch, length, heads * depth]."""
+    x = node.add(layers.Transpose(_SWAP_HEADS_AND_LENGTH), x)
+    return node.add(layers.Reshape(), x, [0, 0, -1])
+
+
+def part(
+    node: Node, x: OutputSlot, axis: int, start: Operand, end: Operand = (_END,), step: int = 1
+) -> OutputSlot:
+    return node.add(layers.Slice(), x, start, end, [axis], [step])
+
+
+def count_to(node: Node, size: OutputSlot) -> OutputSlot:
+    return node.add(layers.Range(), 0, node.scalar(size), 1)
+
+
+def per_sample(node: Node, vector: OutputSlot) -> OutputSlot:
+    """One integer a sample, as int64 [batch, 1, 1, 1]."""
+    return node.add(layers.Reshape(), node.add(layers.Cast("int64"), vector), [-1, 1, 1, 1])
+
+
+def appended(node: Node, past: OutputSlot | None, new: OutputSlot) -> OutputSlot:
+    return new if past is None else node.add(layers.Concat(2), past, new)
+
+
+def mask_from(
+    node: Node, allowed: OutputSlot, like: OutputSlot, fill: float = -math.inf
+) -> OutputSlot:
+    return node.apply("where", allowed, node.like(0, like), fill)
+
+
+def combined(node: Node, masks: Iterable[OutputSlot | None]) -> OutputSlot | None:
+    present = [mask for mask in masks if mask is not None]
+    return functools.reduce(functools.partial(node.apply, "add"), present) if present else None
+
+
+def band(
+    node: Node, q: OutputSlot, k: OutputSlot, offset: OutputSlot | None, left: int, right: int
+) -> OutputSlot | None:
+    """The mask that lets query `i` see the keys around `i + offset`. A side of -1 is unbounded."""
+    if left < 0 and right < 0:
+        return None
+    places = node.add(layers.Unsqueeze(), count_to(node, node.size(q, 2)), [1])
+    if offset is not None:
+        places = node.apply("add", places, offset)
+    ahead = node.apply("subtract", count_to(node, node.size(k, 2)), places)
+    sides = (("greater_equal", -left, left), ("less_equal", right, right))
+    tests = [node.apply(test, ahead, bound) for test, bound, size in sides if size >= 0]
+    return mask_from(node, functools.reduce(functools.partial(node.apply, "and"), tests), q)
+
+
+@dataclass
+class Scoring:
+    """How a node turns queries and keys into weights."""
+
+    scale: float | None = None
+    softcap: float = 0.0
+
+    def attend(
+        self,
+        node: Node,
+        q: OutputSlot,
+        k: OutputSlot,
+        v: OutputSlot,
+        mask: OutputSlot | None = None,
+        causal: Causality = Causality.NONE,
+    ) -> OutputSlot:
+        layer = layers.Attention(self.scale, causal, self.softcap, mask is not None)
+        return node.add(layer, q, k, v, mask)
+
+    def attend_causally(
+        self,
+        node: Node,
+        q: OutputSlot,
+        k: OutputSlot,
+        v: OutputSlot,
+        mask: OutputSlot | None,
+        past: OutputSlot | None,
+    ) -> OutputSlot:
+        """Query `i` sees the keys that came from `past`, and `i + 1` more."""
+        if past is None:
+            return self.attend(node, q, k, v, mask, Causality.UPPER_LEFT)
+
+        def usual(inner: Node, offset: OutputSlot, q: OutputSlot, *rest: OutputSlot) -> OutputSlot:
+            layer = layers.Attention(self.scale, Causality.LOWER_RIGHT, self.softcap, bool(mask))
+            return inner.add(layer, q, *rest)
+
+        def uneven(inner: Node, offset: OutputSlot, *tensors: OutputSlot) -> OutputSlot:
+            q, k, v, *masks = tensors
+            causal = band(inner, q, k, offset, -1, 0)
+            return self.attend(inner, q, k, v, combined(inner, [*masks, causal]))
+
+        offset = node.size(past, 2)
+        one_key_a_query = node.apply(
+            "equal", node.apply("add", offset, node.size(q, 2)), node.size(k, 2)
+        )
+        return branch(node, one_key_a_query, usual, uneven, offset, q, k, v, *filter(None, [mask]))
+
+    def stages(
+        self, node: Node, q: OutputSlot, k: OutputSlot, mask: OutputSlot | None
+    ) -> list[OutputSlot]:
+        """The whole score matrix: scaled, then capped, then masked, and then as weights."""
+        wide = node.widen(q)
+        scale: OutputSlot | float | None = self.scale
+        if scale is None:
+            scale = node.apply("rsqrt", node.like(node.size(q, 3), wide))
+        keys = node.add(layers.Transpose((0, 1, 3, 2)), node.widen(k))
+        scaled = node.apply("multiply", grouped_product(node, wide, keys), scale)
+        capped = masked = scaled
+        if self.softcap:
+            cap = layers.Activation(
+                layers.ActivationKind.SCALED_TANH, self.softcap, 1 / self.softcap
+            )
+            capped = masked = node.add(cap, scaled)
+        if mask is not None:
+            masked = node.apply("add", capped, node.widen(mask))
+        top = node.add(Reduce(ReduceOperation.MAXIMUM), masked, [-1])
+        blind = node.apply("equal", top, -math.inf)
+        weights = node.apply("where", blind, 0, node.add(layers.Softmax(), masked))
+        return [node.like(stage, q) for stage in (scaled, capped, masked, weights)]
+
+
+def grouped_product(node: Node, a: OutputSlot, b: OutputSlot) -> OutputSlot:
+    """`a @ b`, where each head of `b` serves a run of neighbouring heads of `a`."""
+    concat, shape = layers.Concat, layers.Shape
+    grouped = node.add(concat(0), node.add(shape(0, 2), b), [-1], node.add(shape(2), a))
+    a_by_group = node.add(layers.Reshape(allow_zero=True), a, grouped)
+    y = node.add(layers.MatMul(), a_by_group, node.add(layers.Unsqueeze(), b, [2]))
+    merged = node.add(concat(0), node.add(shape(0, 3), a), node.size(b, 3))
+    return node.add(layers.Reshape(allow_zero=True), y, merged)
+
+
+def rotate(
+    node: Node,
+    x: OutputSlot,
+    cos: OutputSlot,
+    sin: OutputSlot,
+    *,
+    interleaved: bool,
+    width: OutputSlot | None = None,
+) -> OutputSlot:
+    """Turn pairs among each head's first `width` values, by angles [batch, length, pairs]."""
+    turned = x if width is None else part(node, x, 3, [0], width)
+    pairs = node.add(
+        layers.Reshape(), turned, [0, 0, 0, -1, 2] if interleaved else [0, 0, 0, 2, -1]
+    )
+    axis = 4 if interleaved else 3
+    real, imaginary = node.add_many(layers.Split(axis, 2), pairs)
+    cos, sin = (node.add(layers.Unsqueeze(), table, [1, axis]) for table in (cos, sin))
+
+    def mixed(operation: str, first: OutputSlot, second: OutputSlot) -> OutputSlot:
+        terms = node.apply("multiply", first, cos), node.apply("multiply", second, sin)
+        return node.apply(operation, *terms)
+
+    halves = mixed("subtract", real, imaginary), mixed("add", imaginary, real)
+    y = node.add(layers.Concat(axis), *halves)
+    y = node.add(layers.Reshape(allow_zero=True), y, node.add(layers.Shape(), turned))
+    return y if width is None else node.add(layers.Concat(3), y, part(node, x, 3, width))

@@ -1,0 +1,36 @@
+"""The relatives of convolution: transposed, deformable, and the sum of windows into an image."""
+
+from lamella import layers
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.windows import placement
+from lamella.formats.onnx.registry import Outputs, operator
+
+
+@operator("ConvTranspose")
+def transposed_convolution(node: Node) -> Outputs:
+    layer = layers.TransposedConvolution(
+        groups=node.integer("group", 1),
+        output_padding=node.integers("output_padding", ()) or 0,
+        output_shape=node.integers("output_shape", ()) or None,
+        **placement(node),
+    )
+    return node.add(layer, *node.required(2), node.optional(2))
+
+
+@operator("DeformConv")
+def deformable_convolution(node: Node) -> Outputs:
+    layer = layers.DeformableConvolution(
+        groups=node.integer("group", 1),
+        offset_groups=node.integer("offset_group", 1),
+        **placement(node),
+    )
+    y, bias = node.add(layer, *node.required(3), node.optional(4)), node.optional(3)
+    if bias is None:
+        return y
+    spatial_axes = node.add(layers.Range(), 1, node.apply("subtract", node.rank(y), 1), 1)
+    return node.apply("add", y, node.add(layers.Unsqueeze(), bias, spatial_axes))
+
+
+@operator("Col2Im")
+def columns_to_image(node: Node) -> Outputs:
+    return node.add(layers.ColumnsToImage(**placement(node)), *node.required(3))

@@ -1,0 +1,154 @@
+"""The fused operators that onnxruntime's optimisers write, apart from attention."""
+
+import functools
+
+from lamella import layers
+from lamella.errors import UnsupportedError
+from lamella.formats.onnx import heads
+from lamella.formats.onnx.branching import by_rank, unchanged
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.normalization import statistics
+from lamella.formats.onnx.registry import OPERATORS, Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers.activation import ActivationKind
+from lamella.layers.normalization import NormalizationKind
+from lamella.layers.reduction import Reduce, ReduceOperation
+
+DOMAIN = "com.microsoft"
+_EPSILON = 1e-12
+
+_FUSED_ACTIVATIONS = {
+    "Relu": ActivationKind.RELU,
+    "LeakyRelu": ActivationKind.LEAKY_RELU,
+    "ThresholdedRelu": ActivationKind.THRESHOLDED_RELU,
+    "Clip": ActivationKind.CLIP,
+    "Sigmoid": ActivationKind.SIGMOID,
+    "HardSigmoid": ActivationKind.HARD_SIGMOID,
+    "HardSwish": ActivationKind.HARD_SWISH,
+    "Tanh": ActivationKind.TANH,
+    "ScaledTanh": ActivationKind.SCALED_TANH,
+    "Elu": ActivationKind.ELU,
+    "Softplus": ActivationKind.SOFTPLUS,
+    "Softsign": ActivationKind.SOFTSIGN,
+}
+
+
+def _plus(node: Node, x: OutputSlot, term: OutputSlot | None) -> OutputSlot:
+    return x if term is None else node.apply("add", x, term)
+
+
+@operator("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
+def gelu(node: Node) -> Outputs:
+    kind = ActivationKind.GELU_TANH if node.type == "FastGelu" else ActivationKind.GELU
+    return node.add(layers.Activation(kind), _plus(node, node.input(0), node.optional(1)))
+
+
+@operator("QuickGelu", domain=DOMAIN)
+def quick_gelu(node: Node) -> Outputs:
+    layer = layers.Activation(ActivationKind.SILU, node.number("alpha", 1.702))
+    return node.add(layer, node.input(0))
+
+
+@operator("BiasSplitGelu", domain=DOMAIN)
+def bias_split_gelu(node: Node) -> Outputs:
+    value, gate = node.add_many(layers.Split(-1, 2), node.apply("add", *node.required(2)))
+    return node.apply("multiply", value, node.add(layers.Activation(ActivationKind.GELU), gate))
+
+
+@operator("BiasAdd", domain=DOMAIN)
+def bias_add(node: Node) -> Outputs:
+    return node.apply("add", *node.required(3))
+
+
+@operator("FusedConv", domain=DOMAIN)
+def fused_convolution(node: Node) -> Outputs:
+    y = _plus(node, _as_standard(node, "Conv"), node.optional(3))
+    return _activated(node, y, *node.numbers("activation_params", ())[:2])
+
+
+@operator("FusedGemm", domain=DOMAIN)
+def fused_gemm(node: Node) -> Outputs:
+    alpha, beta = (node.number(f"activation_{name}", None) for name in ("alpha", "beta"))
+    y = _as_standard(node, "Gemm")
+    if node.text("activation", "") == "Selu":
+        layer = layers.Activation(ActivationKind.SELU, alpha, node.number("activation_gamma", None))
+        return node.add(layer, y)
+    return _activated(node, y, alpha, beta)
+
+
+def _as_standard(node: Node, name: str) -> OutputSlot:
+    """What the standard operator of this name makes of the node's first three inputs."""
+    inputs, node.inputs = node.inputs, node.inputs[:3]
+    try:
+        y = OPERATORS["", name](node)
+    finally:
+        node.inputs = inputs
+    assert isinstance(y, OutputSlot)
+    return y
+
+
+def _activated(node: Node, x: OutputSlot, *parameters: float | None) -> OutputSlot:
+    name = node.text("activation", "")
+    if name and name not in _FUSED_ACTIVATIONS:
+        raise UnsupportedError(f"the activation {name!r} is unknown")
+    return node.add(layers.Activation(_FUSED_ACTIVATIONS[name], *parameters), x) if name else x
+
+
+@operator("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
+def fused_matmul(node: Node) -> Outputs:
+    a, b = (_arranged(node, x, side) for x, side in zip(node.required(2), "AB", strict=True))
+    y, alpha = node.add(layers.MatMul(), a, b), node.number("alpha", 1.0)
+    return y if alpha == 1 else node.apply("multiply", y, alpha)
+
+
+def _arranged(node: Node, x: OutputSlot, side: str) -> OutputSlot:
+    """An operand with its first axis moved behind the batch, and its matrices transposed."""
+    rows_first, transposed = node.flag(f"transBatch{side}"), node.flag(f"trans{side}")
+
+    def arrange(rank: int, inner: Node, x: OutputSlot) -> OutputSlot:
+        *batch, rows, columns = (*range(1, rank - 1), 0, rank - 1) if rows_first else range(rank)
+        matrix = (columns, rows) if transposed else (rows, columns)
+        return inner.add(layers.Transpose((*batch, *matrix)), x)
+
+    if not rows_first and not transposed:
+        return x
+    arms = {rank: functools.partial(arrange, rank) for rank in range(2, 7)}
+    return by_rank(node, {1: unchanged, **arms}, x)
+
+
+@operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=DOMAIN)
+def skip_normalization(node: Node) -> Outputs:
+    x, skip, scale = node.required(3)
+    standard, epsilon = node.type == "SkipLayerNormalization", node.number("epsilon", _EPSILON)
+    kind = NormalizationKind.STANDARD if standard else NormalizationKind.RMS
+    # The bias goes first, so that it can join the product that usually makes x.
+    total = node.apply("add", _plus(node, x, node.optional(4 if standard else 3)), skip)
+    shift = node.optional(3) if standard else None
+    y = node.add(layers.Normalization(kind, (-1,), epsilon), total, scale, shift)
+    if not node.wants(1) and not node.wants(2):
+        return [y, None, None, total]
+    return [y, *statistics(node, kind, total, [-1], epsilon), total]
+
+
+@operator("EmbedLayerNormalization", domain=DOMAIN)
+def embed_normalization(node: Node) -> Outputs:
+    ids, segments, mask, positions = node.input(0), *map(node.optional, (1, 7, 8))
+    positions = positions or heads.count_to(node, node.size(ids, 1))
+    lookups = [(2, ids), (3, positions), *([(4, segments)] if segments else [])]
+    total = node.apply("add", *(node.add(layers.Gather(), node.input(i), x) for i, x in lookups))
+    layer = layers.Normalization(epsilon=node.number("epsilon", _EPSILON))
+    y = node.add(layer, total, node.input(5), node.input(6))
+    if mask is None:
+        lengths = node.add(layers.Expand(), node.like(0, ids), node.size(ids, 0))
+    else:
+        ones = node.like(node.apply("equal", mask, 1), ids)
+        lengths = node.add(Reduce(ReduceOperation.SUM, keep_dims=False), ones, [1])
+    return [y, lengths, total]
+
+
+@operator("GroupNorm", domain=DOMAIN)
+def group_norm(node: Node) -> Outputs:
+    layout = layers.Layout.NHWC if node.flag("channels_last", True) else layers.Layout.NCHW
+    layer = layers.GroupNormalization(node.integer("groups"), node.number("epsilon", 1e-5), layout)
+    y = node.add(layer, *node.required(3))
+    return node.add(layers.Activation(ActivationKind.SILU), y) if node.flag("activation") else y

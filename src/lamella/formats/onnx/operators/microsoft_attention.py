@@ -1,0 +1,238 @@
+"""The attention operators that onnxruntime's optimisers and model builders write."""
+
+import functools
+
+from lamella import layers
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.onnx import heads
+from lamella.formats.onnx.branching import branch, by_rank, unchanged
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.attention import packed_like
+from lamella.formats.onnx.operators.microsoft import DOMAIN
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+
+
+def _refuse(node: Node, *flags: str, inputs_from: int) -> None:
+    for name in flags:
+        if node.flag(name):
+            raise UnsupportedError(f"{name} is not supported")
+    for index in range(inputs_from, len(node.inputs)):
+        if node.optional(index) is not None:
+            raise UnsupportedError(f"its input {index} is not supported")
+
+
+def _scoring(node: Node) -> heads.Scoring:
+    return heads.Scoring(node.number("scale", 0.0) or None, max(node.number("softcap", 0.0), 0.0))
+
+
+@operator("Attention", domain=DOMAIN)
+def projected_attention(node: Node) -> Outputs:
+    _refuse(node, "do_rotary", "past_present_share_buffer", inputs_from=7)
+    packed = node.add(layers.MatMul(), *node.required(2), node.optional(2))
+    widths = node.integers("qkv_hidden_sizes", ()) or None
+    q, k, v = (
+        heads.split_heads(node, x, heads=heads.head_count(node, "num_heads"))
+        for x in node.add_many(layers.Split(2, 3), packed, widths)
+    )
+    past_keys, past = None, node.optional(4)
+    if past is not None:
+        past_keys, past_values = (node.add(layers.Gather(), past, index) for index in (0, 1))
+        k, v = heads.appended(node, past_keys, k), heads.appended(node, past_values, v)
+    y = _attend(node, q, k, v, _mask(node, q, k, node.optional(3), node.optional(5)), past_keys)
+    if not node.wants(1):
+        return y
+    return [y, node.add(layers.Concat(0), *(node.add(layers.Unsqueeze(), x, [0]) for x in (k, v)))]
+
+
+@operator("MultiHeadAttention", domain=DOMAIN)
+def multi_head_attention(node: Node) -> Outputs:
+    _refuse(node, inputs_from=8)
+    q, k, v = _unpacked(node)
+    count, bias, past = heads.head_count(node, "num_heads"), node.optional(3), node.optional(6)
+
+    def split(inner: Node, x: OutputSlot, *bias: OutputSlot) -> OutputSlot:
+        return heads.split_heads(inner, inner.apply("add", x, *bias) if bias else x, heads=count)
+
+    biases: list[list[OutputSlot]] = [[], [], []]
+    if bias is not None:
+        first = node.size(q, 2)
+        second = node.apply("multiply", first, 2)
+        spans = ((node.constant([0]), first), (first, second), (second, node.size(bias, 0)))
+        biases = [[heads.part(node, bias, 0, *span)] for span in spans]
+    # Keys and values that have their heads already are cached ones, and hold their bias.
+    q = split(node, q, *biases[0])
+    k = heads.appended(node, past, by_rank(node, {4: unchanged, 3: split}, k, *biases[1]))
+    v = by_rank(node, {4: unchanged, 3: split}, v, *biases[2])
+    v = heads.appended(node, node.optional(7), v)
+    return [
+        _attend(node, q, k, v, _mask(node, q, k, node.optional(4), node.optional(5)), past),
+        k,
+        v,
+    ]
+
+
+def _unpacked(node: Node) -> list[OutputSlot]:
+    """Queries, keys and values. The last of them that is given holds those that are not."""
+    *separate, last = filter(None, (node.input(0), node.optional(1), node.optional(2)))
+    if len(separate) == 2:
+        return [*separate, last]
+    pieces = node.add_many(layers.Split(3, 3 - len(separate)), last)
+    return [*separate, *(node.add(layers.Reshape(), x, [0, 0, -1]) for x in pieces)]
+
+
+def _attend(
+    node: Node,
+    q: OutputSlot,
+    k: OutputSlot,
+    v: OutputSlot,
+    mask: OutputSlot | None,
+    past: OutputSlot | None,
+) -> OutputSlot:
+    if node.flag("unidirectional"):
+        return heads.merge_heads(node, _scoring(node).attend_causally(node, q, k, v, mask, past))
+    return heads.merge_heads(node, _scoring(node).attend(node, q, k, v, mask))
+
+
+def _mask(
+    node: Node, q: OutputSlot, k: OutputSlot, padding: OutputSlot | None, bias: OutputSlot | None
+) -> OutputSlot | None:
+    fill = node.number("mask_filter_value", -10000.0)
+    if padding is None:
+        return bias
+
+    def raw(axes: list[int], inner: Node, mask: OutputSlot, *unused: OutputSlot) -> OutputSlot:
+        return inner.apply("greater", inner.add(layers.Unsqueeze(), mask, axes), 0)
+
+    def square(inner: Node, mask: OutputSlot, q: OutputSlot, k: OutputSlot) -> OutputSlot:
+        keys = inner.size(k, 2)
+        rows = heads.part(inner, mask, 2, inner.apply("subtract", keys, inner.size(q, 2)), keys)
+        return inner.apply("greater", heads.part(inner, rows, 3, [0], keys), 0)
+
+    arms = {
+        2: functools.partial(raw, [1, 2]),
+        1: _between_indices,
+        3: functools.partial(raw, [1]),
+        4: square,
+    }
+    allowed = by_rank(node, arms, node.add(layers.Cast("int32"), padding), q, k)  # type: ignore[arg-type]
+    return heads.combined(node, [heads.mask_from(node, allowed, q, fill), bias])
+
+
+def _between_indices(node: Node, indices: OutputSlot, q: OutputSlot, k: OutputSlot) -> OutputSlot:
+    """The keys that a vector allows. It holds each sample's end, and maybe then each one's start.
+
+    A third form, of 3 * batch + 2 elements, follows the ends with offsets that only repeat them.
+    """
+    batch, keys = node.size(q, 0), heads.count_to(node, node.size(k, 2))
+
+    def before_end(
+        inner: Node, indices: OutputSlot, batch: OutputSlot, keys: OutputSlot
+    ) -> OutputSlot:
+        ends = inner.add(
+            layers.Reshape(allow_zero=True), heads.part(inner, indices, 0, [0], batch), batch
+        )
+        return inner.apply("less", keys, heads.per_sample(inner, ends))
+
+    def between(
+        inner: Node, indices: OutputSlot, batch: OutputSlot, keys: OutputSlot
+    ) -> OutputSlot:
+        starts = heads.per_sample(inner, heads.part(inner, indices, 0, batch))
+        started = inner.apply("greater_equal", keys, starts)
+        return inner.apply("and", started, before_end(inner, indices, batch, keys))
+
+    has_starts = node.apply("equal", node.size(indices, 0), node.apply("multiply", batch, 2))
+    return branch(node, has_starts, between, before_end, indices, batch, keys)
+
+
+@operator("RotaryEmbedding", domain=DOMAIN)
+def rotary_embedding(node: Node) -> Outputs:
+    _refuse(node, "is_packed_batching", inputs_from=4)
+    if node.number("scale", 1.0) != 1:
+        raise UnsupportedError("a scale other than 1 is not supported")
+    x, positions, *tables = node.required(4)
+    count, width = node.integer("num_heads", 0), node.integer("rotary_embedding_dim", 0)
+
+    def split(inner: Node, x: OutputSlot, table: OutputSlot) -> OutputSlot:
+        if count:
+            return heads.split_heads(inner, x, heads=count)
+        return heads.split_heads(inner, x, depth=inner.apply("multiply", inner.size(table, 1), 2))
+
+    def counted_on(inner: Node, first: OutputSlot, length: OutputSlot) -> OutputSlot:
+        first = inner.add(layers.Reshape(), first, [1, 1])
+        return inner.apply("add", first, inner.like(heads.count_to(inner, length), first))
+
+    positions = by_rank(node, {2: unchanged, 1: counted_on}, positions, node.size(x, -2))
+    y = heads.rotate(
+        node,
+        by_rank(node, {3: split, 4: unchanged}, x, tables[0]),
+        *(node.add(layers.Gather(), table, positions) for table in tables),
+        interleaved=node.flag("interleaved"),
+        width=node.constant([width]) if width else None,
+    )
+    return packed_like(node, y, x)
+
+
+@operator("GroupQueryAttention", domain=DOMAIN)
+def group_query_attention(node: Node) -> Outputs:
+    """Attention over a cache in which each sample has its own length."""
+    _refuse(node, "sliding_window_cache", "kv_cache_bit_width", "qk_output", inputs_from=11)
+    if node.integer("smooth_softmax", 0) == 1:
+        raise UnsupportedError("smooth_softmax is not supported")
+    counts = [heads.head_count(node, f"{name}_heads") for name in ("num", "kv_num", "kv_num")]
+    if node.optional(1) is None:
+        packed = heads.split_heads(node, node.input(0), heads=sum(counts))
+        q, k, v = node.add_many(layers.Split(1, 3), packed, counts)
+    else:
+        pairs = zip(node.required(3), counts, strict=True)
+        q, k, v = (heads.split_heads(node, x, heads=count) for x, count in pairs)
+    lengths = node.apply("add", heads.per_sample(node, node.input(5)), 1)
+    # A first prompt may be padded on the right, and is then longer than its sample.
+    offsets = node.apply("maximum", node.apply("subtract", lengths, node.size(q, 2)), 0)
+    if node.flag("do_rotary"):
+        q, k = _rotated(node, offsets, q, k)
+
+    total = node.add(layers.Reshape(), node.add(layers.Cast("int64"), node.input(6)), [1])
+    k, v = (_cached(node, node.optional(i), x, offsets, total) for i, x in ((3, k), (4, v)))
+    window = node.integer("local_window_size", -1)
+    if window == 0:
+        raise ModelError("local_window_size must be positive, or -1 for no window")
+    seen = [heads.part(node, x, 2, [0], total) for x in (k, v)]
+    masks = [
+        heads.mask_from(node, node.apply("less", heads.count_to(node, total), lengths), q),
+        heads.band(node, q, seen[0], offsets, window - 1, 0 if node.flag("causal", True) else -1),
+        node.optional(10),
+    ]
+    y = _scoring(node).attend(node, q, seen[0], seen[1], heads.combined(node, masks))
+    return [heads.merge_heads(node, y), k, v]
+
+
+def _rotated(node: Node, offsets: OutputSlot, *tensors: OutputSlot) -> list[OutputSlot]:
+    positions = node.optional(9)
+    if positions is None:
+        steps = heads.count_to(node, node.size(tensors[0], 2))
+        positions = node.apply("add", node.add(layers.Reshape(), offsets, [-1, 1]), steps)
+    cos, sin = (node.add(layers.Gather(), node.input(index), positions) for index in (7, 8))
+    width = node.apply("multiply", node.size(cos, -1), 2)
+    interleaved = node.flag("rotary_interleaved")
+    return [heads.rotate(node, x, cos, sin, interleaved=interleaved, width=width) for x in tensors]
+
+
+def _cached(
+    node: Node, past: OutputSlot | None, new: OutputSlot, offsets: OutputSlot, total: OutputSlot
+) -> OutputSlot:
+    """Each sample's past up to its offset, then the new entries, then zeros."""
+    if past is None:
+        return new
+    room = node.size(past, 2)
+    capacity = node.apply("maximum", room, total)
+    places = node.add(layers.Unsqueeze(), heads.count_to(node, capacity), [1])
+    into_new = node.apply("subtract", places, offsets)
+    # The source is the past, the new entries, and one entry of zeros.
+    source = node.add(layers.Pad(), heads.appended(node, past, new), [0, 0, 0, 0, 0, 0, 1, 0])
+    later = node.apply("add", node.apply("minimum", into_new, node.size(new, 2)), room)
+    indices = node.apply("where", node.apply("less", into_new, 0), places, later)
+    shape = node.add(
+        layers.Concat(0), node.add(layers.Shape(0, 2), new), capacity, node.size(new, 3)
+    )
+    return node.add(layers.GatherElements(2), source, node.add(layers.Expand(), indices, shape))

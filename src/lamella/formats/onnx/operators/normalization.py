@@ -1,0 +1,204 @@
+"""Normalisation, softmax, and the losses that are built on it."""
+
+from lamella import layers
+from lamella.errors import ModelError
+from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers.normalization import NormalizationKind
+from lamella.layers.reduction import Reduce, ReduceOperation
+
+_MOST_AXES = 64  # NumPy's limit.
+
+
+@operator("BatchNormalization")
+def batch_normalization(node: Node) -> Outputs:
+    x, scale, bias, mean, variance = node.required(5)
+    epsilon, momentum = node.number("epsilon", 1e-5), node.number("momentum", 0.9)
+    training = any(map(node.wants, range(1, 5))) if node.opset < 14 else node.flag("training_mode")
+    per_channel = node.flag("spatial", True)
+
+    def normalize(mean: OutputSlot, variance: OutputSlot) -> OutputSlot:
+        if per_channel:
+            return node.add(layers.BatchNormalization(epsilon), x, scale, bias, mean, variance)
+        factor = node.apply("multiply", scale, _inverse_root(node, variance, epsilon))
+        centred = node.apply("subtract", x, node.like(mean, x))
+        return node.apply("add", node.apply("multiply", centred, factor), bias)
+
+    if not training:
+        return normalize(mean, variance)
+    axes = node.constant([0])
+    if per_channel:
+        axes = node.add(layers.Concat(0), axes, node.add(layers.Range(), 2, node.rank(x), 1))
+    moments = [node.add(layers.Squeeze(), m, axes) for m in _moments(node, node.widen(x), axes)]
+    current = [node.like(moment, mean) for moment in moments]
+    running = [
+        node.apply(
+            "add", node.apply("multiply", old, momentum), node.apply("multiply", new, 1 - momentum)
+        )
+        for old, new in zip((mean, variance), current, strict=True)
+    ]
+    return [normalize(*(moments if per_channel else current)), *running, *current]
+
+
+@operator("InstanceNormalization")
+def instance_normalization(node: Node) -> Outputs:
+    return node.add(layers.InstanceNormalization(node.number("epsilon", 1e-5)), *node.required(3))
+
+
+@operator("GroupNormalization")
+def group_normalization(node: Node) -> Outputs:
+    (x, *vectors), groups = node.required(3), node.integer("num_groups")
+    if node.opset < 21:  # The scale and the bias had one value a group.
+        shape = node.apply("divide", node.size(x, 1), groups)
+        columns = [node.add(layers.Reshape(), vector, [groups, 1]) for vector in vectors]
+        spread = [node.add(layers.Expand(), column, shape) for column in columns]
+        vectors = [node.add(layers.Reshape(), matrix, [-1]) for matrix in spread]
+    return node.add(layers.GroupNormalization(groups, node.number("epsilon", 1e-5)), x, *vectors)
+
+
+# The default domain of any opset may hold these: onnxruntime's optimiser puts them there.
+@operator("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def layer_normalization(node: Node) -> Outputs:
+    (x, scale), bias = node.required(2), node.optional(2)
+    standard = node.type == "LayerNormalization"
+    kind = NormalizationKind.STANDARD if standard else NormalizationKind.RMS
+    axis, epsilon = node.integer("axis", -1), node.number("epsilon", 1e-5)
+    if -_MOST_AXES <= axis < 0:
+        y = node.add(layers.Normalization(kind, tuple(range(axis, 0)), epsilon), x, scale, bias)
+    else:
+        rows = node.add(layers.Normalization(kind, (-1,), epsilon), _merge_from(node, x, axis))
+        y = node.apply("multiply", _shaped_like(node, rows, x), node.like(scale, x))
+        y = y if bias is None else node.apply("add", y, node.like(bias, x))
+    y = y if standard else node.like(y, scale)
+    if not node.wants(1) and not node.wants(2):
+        return y
+    axes = node.add(layers.Range(), axis, 0 if axis < 0 else node.rank(x), 1)
+    mean, inverse_deviation = statistics(node, kind, x, axes, epsilon)
+    return [y, mean, inverse_deviation] if standard else [y, inverse_deviation]
+
+
+def statistics(
+    node: Node, kind: NormalizationKind, x: OutputSlot, axes: Operand, epsilon: float
+) -> list[OutputSlot]:
+    """What a normalisation subtracts, and what it then multiplies by."""
+    x = node.widen(x)
+    mean, variance = _moments(node, x, axes)
+    if kind == NormalizationKind.RMS:
+        mean, variance = node.apply("multiply", mean, 0), _mean_square(node, x, axes)
+    dtype = node.dtype("stash_type", None) or "float32"
+    return [node.add(layers.Cast(dtype), y) for y in (mean, _inverse_root(node, variance, epsilon))]
+
+
+def _merge_from(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
+    """`x` with the axes from `axis` on as one. If that is the last, the shape stays as it is."""
+    # Unlike a Shape layer, a Gather refuses an axis that does not exist.
+    length = node.add(layers.Gather(), node.add(layers.Shape(), x), [axis])
+    if axis != -1:
+        rest = node.size(node.add(layers.Flatten(axis + 1), x), 1)
+        length = node.apply("multiply", length, rest)
+    shape = node.add(layers.Concat(0), node.add(layers.Shape(0, axis), x), length)
+    return node.add(layers.Reshape(allow_zero=True), x, shape)
+
+
+def _shaped_like(node: Node, x: OutputSlot, other: OutputSlot) -> OutputSlot:
+    return node.add(layers.Reshape(allow_zero=True), x, node.add(layers.Shape(), other))
+
+
+def _reduce(
+    node: Node, operation: str, x: OutputSlot, axes: Operand | None, keep_dims: bool = True
+) -> OutputSlot:
+    return node.add(Reduce(ReduceOperation(operation), keep_dims), x, axes)
+
+
+def _mean_square(node: Node, x: OutputSlot, axes: Operand | None) -> OutputSlot:
+    return _reduce(node, "mean", node.apply("multiply", x, x), axes)
+
+
+def _moments(node: Node, x: OutputSlot, axes: Operand | None) -> tuple[OutputSlot, OutputSlot]:
+    mean = _reduce(node, "mean", x, axes)
+    return mean, _mean_square(node, node.apply("subtract", x, mean), axes)
+
+
+def _inverse_root(node: Node, variance: OutputSlot, epsilon: float) -> OutputSlot:
+    return node.apply("rsqrt", node.apply("add", variance, epsilon))
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node) -> Outputs:
+    x = node.widen(node.input(0))
+    mean, variance = _moments(node, x, node.integers("axes", (0, 2, 3)) or None)
+    deviation = node.apply("add", node.apply("sqrt", variance), node.number("epsilon", 1e-9))
+    return node.like(
+        node.apply("divide", node.apply("subtract", x, mean), deviation), node.input(0)
+    )
+
+
+@operator("LpNormalization")
+def lp_normalization(node: Node) -> Outputs:
+    x, axes, order = node.widen(node.input(0)), [node.integer("axis", -1)], node.integer("p", 2)
+    if order not in (1, 2):
+        raise ModelError(f"p is {order}, but must be 1 or 2")
+    if order == 1:
+        norm = _reduce(node, "sum", node.apply("abs", x), axes)
+    else:
+        norm = node.apply("sqrt", _reduce(node, "sum", node.apply("multiply", x, x), axes))
+    y = node.apply("where", node.apply("equal", norm, 0), 0, node.apply("divide", x, norm))
+    return node.like(y, node.input(0))
+
+
+@operator("LRN")
+def local_response_normalization(node: Node) -> Outputs:
+    layer = layers.LocalResponseNormalization(
+        node.integer("size"),
+        node.number("alpha", 1e-4),
+        node.number("beta", 0.75),
+        node.number("bias", 1.0),
+    )
+    return node.add(layer, node.input(0))
+
+
+@operator("Softmax", "LogSoftmax")
+def softmax(node: Node) -> Outputs:
+    x, log = node.input(0), node.type == "LogSoftmax"
+    axis = node.integer("axis", -1 if node.opset >= 13 else 1)
+    if node.opset >= 13 or axis == -1:
+        return node.add(layers.Softmax(axis, log), x)
+    return _shaped_like(node, node.add(layers.Softmax(-1, log), _merge_from(node, x, axis)), x)
+
+
+@operator("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(node: Node) -> Outputs:
+    return _loss(node, node.input(0))
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(node: Node) -> Outputs:
+    logarithms = node.add(layers.Softmax(1, log=True), node.input(0))
+    return [_loss(node, logarithms), logarithms]
+
+
+def _loss(node: Node, logarithms: OutputSlot) -> OutputSlot:
+    """The weighted negative log-probability of each label, reduced as the node asks."""
+    reduction = node.choice("reduction", ("none", "sum", "mean"), "mean")
+    labels, class_weights = node.add(layers.Cast("int64"), node.input(1)), node.optional(2)
+    ignore = node.integer("ignore_index", None)
+    counted = node.apply("equal", labels, labels)
+    if ignore is not None:
+        counted = node.apply("not_equal", labels, ignore)
+    labels = node.apply("where", counted, labels, 0)
+    picked = node.add(
+        layers.GatherElements(1), logarithms, node.add(layers.Unsqueeze(), labels, [1])
+    )
+    picked = node.widen(node.add(layers.Squeeze(), picked, [1]))
+    weights = node.like(counted, picked)
+    if class_weights is not None:
+        chosen = node.like(node.add(layers.Gather(), class_weights, labels), picked)
+        weights = node.apply("where", counted, chosen, 0)
+    loss = node.apply("multiply", node.apply("negate", picked), weights)
+    loss = node.apply("where", counted, loss, 0)
+    if reduction != "none":
+        loss = _reduce(node, "sum", loss, None, keep_dims=False)
+    if reduction == "mean":
+        loss = node.apply("divide", loss, _reduce(node, "sum", weights, None, keep_dims=False))
+    return node.like(loss, logarithms)

@@ -1,0 +1,69 @@
+"""LSTM, GRU and RNN."""
+
+from collections.abc import Iterator
+
+from lamella import layers
+from lamella.errors import UnsupportedError
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.registry import Outputs, operator
+from lamella.graph import OutputSlot
+from lamella.layers.recurrent import Direction, GateFunction, RecurrentKind
+
+# Each activation, and how many of an alpha and a beta it takes from the node's lists.
+_FUNCTIONS = {
+    "relu": ("relu", 0),
+    "tanh": ("tanh", 0),
+    "sigmoid": ("sigmoid", 0),
+    "softsign": ("softsign", 0),
+    "softplus": ("softplus", 0),
+    "leakyrelu": ("leaky_relu", 1),
+    "thresholdedrelu": ("thresholded_relu", 1),
+    "elu": ("elu", 1),
+    "affine": ("linear", 2),
+    "scaledtanh": ("scaled_tanh", 2),
+    "hardsigmoid": ("hard_sigmoid", 2),
+}
+
+
+@operator("RNN", "GRU", "LSTM")
+def recurrent(node: Node) -> Outputs:
+    x, weights, recurrence = node.required(3)
+    batch_first, peepholes = node.flag("layout"), node.optional(7)
+    layer = layers.Recurrent(
+        RecurrentKind(node.type.lower()),
+        Direction(node.choice("direction", list(Direction), "forward")),
+        activations=tuple(_gate_functions(node)) or None,
+        clip=node.number("clip", None),
+        linear_before_reset=node.flag("linear_before_reset"),
+        couple_input_forget=node.flag("input_forget"),
+        peepholes=peepholes is not None,
+    )
+    if layer.kind == RecurrentKind.RNN and layer.activations and len(layer.activations) == 2:
+        # The standard's default lists two even for one direction, and some exporters copy it.
+        layer.activations = layer.activations[: len(layer.reversals)]
+
+    def swapped(tensor: OutputSlot) -> OutputSlot:
+        return node.add(layers.Transpose((1, 0, 2)), tensor) if batch_first else tensor
+
+    initial = (node.optional(5 + index) for index in range(layer.state_count))
+    inputs = [
+        swapped(x),
+        weights,
+        recurrence,
+        node.optional(3) or node.like(0, x),
+        *(node.like(0, x) if state is None else swapped(state) for state in initial),
+        *filter(None, (peepholes, node.optional(4))),
+    ]
+    y, *states = node.add_many(layer, *inputs)
+    if batch_first:
+        y = node.add(layers.Transpose((2, 0, 1, 3)), y)
+    return [y, *map(swapped, states)]
+
+
+def _gate_functions(node: Node) -> Iterator[GateFunction]:
+    parameters = [iter(node.numbers(f"activation_{name}", ())) for name in ("alpha", "beta")]
+    for name in node.texts("activations", ()):
+        if name.lower() not in _FUNCTIONS:
+            raise UnsupportedError(f"the activation {name!r} is unknown")
+        kind, count = _FUNCTIONS[name.lower()]
+        yield GateFunction(kind, *(next(values, None) for values in parameters[:count]))
