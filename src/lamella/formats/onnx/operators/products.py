@@ -40,3 +40,8 @@ def _swap_last_axes(node: Node, x: OutputSlot) -> OutputSlot:
     swapped = node.add(layers.Relabel("...ij", "...ji"), node.add(layers.Expand(), x, [1, 1]))
     shape = join(node, node.add(layers.Shape(0, -2), x), node.size(x, -1), node.size(x, -2))
     return node.add(layers.Reshape(allow_zero=True), swapped, shape)
+
+
+@operator("Det")
+def determinant(node: Node) -> Outputs:
+    return node.add(layers.Determinant(), node.input(0))
