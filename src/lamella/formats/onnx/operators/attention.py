@@ -7,9 +7,13 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import ModelError
-from lamella.formats.onnx import heads
 from lamella.formats.onnx.branching import branch, by_rank, unchanged
 from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators import heads
+from lamella.formats.onnx.operators.axes import (
+    count_to,
+    join,
+)
 from lamella.formats.onnx.registry import Outputs, operator
 from lamella.graph import OutputSlot
 from lamella.layers.attention import AdditiveMask
@@ -45,7 +49,7 @@ def attention(node: Node) -> Outputs:
     if lengths is not None:
         lengths = heads.per_sample(node, lengths)
         offset = node.apply("subtract", lengths, node.size(q, 2))
-        real = node.apply("less", heads.count_to(node, node.size(k, 2)), lengths)
+        real = node.apply("less", count_to(node, node.size(k, 2)), lengths)
         masks.append(heads.mask_from(node, real, q))
     if causal and (lengths or node.wants(3)):
         causal, right = False, 0
@@ -69,11 +73,11 @@ def _given_mask(node: Node, q: OutputSlot, k: OutputSlot) -> OutputSlot | None:
         return mask
 
     def padded(inner: Node, mask: OutputSlot, missing: OutputSlot) -> OutputSlot:
-        pads = inner.add(layers.Concat(0), [0], missing)
+        pads = join(inner, [0], missing)
         return inner.add(layers.Pad(), mask, pads, inner.like(-math.inf, mask), [-1])
 
     # A scalar has no last axis, and so no keys that it leaves out.
-    lengths = node.add(layers.Concat(0), node.size(k, 2), node.add(layers.Shape(), mask))
+    lengths = join(node, node.size(k, 2), node.add(layers.Shape(), mask))
     missing = node.apply("subtract", node.size(k, 2), node.add(layers.Gather(), lengths, [-1]))
     return branch(node, node.apply("greater", missing, 0), padded, unchanged, mask, missing)
 
@@ -151,14 +155,14 @@ def causal_convolution(node: Node) -> Outputs:
         raise ModelError(f"dilation is {dilation}, but must be at least 1")
     activation = node.choice("activation", ("none", "silu", "swish"), "none")
     memory = node.apply("multiply", node.apply("subtract", node.size(weights, 2), 1), dilation)
-    shape = node.add(layers.Concat(0), node.add(layers.Shape(0, 2), x), memory)
+    shape = join(node, node.add(layers.Shape(0, 2), x), memory)
     past = node.add(layers.Expand(), past or node.like(0, x), shape)
     whole = node.add(layers.Concat(2), past, x)
 
     # A Convolution must know its groups, and these weights may come only with the run. So the
     # taps are gathered, as [batch, channels, length, taps], and meet the weights in a product.
-    starts = node.add(layers.Unsqueeze(), heads.count_to(node, node.size(x, 2)), [1])
-    taps = node.apply("multiply", heads.count_to(node, node.size(weights, 2)), dilation)
+    starts = node.add(layers.Unsqueeze(), count_to(node, node.size(x, 2)), [1])
+    taps = node.apply("multiply", count_to(node, node.size(weights, 2)), dilation)
     windows = node.add(layers.Gather(2), node.widen(whole), node.apply("add", starts, taps))
     columns = node.add(layers.Transpose((0, 2, 1)), node.widen(weights))
     y = node.add(layers.Squeeze(), node.add(layers.MatMul(), windows, columns), [3])

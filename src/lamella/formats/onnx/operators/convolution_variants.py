@@ -2,6 +2,9 @@
 
 from lamella import layers
 from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import (
+    along,
+)
 from lamella.formats.onnx.operators.windows import placement
 from lamella.formats.onnx.registry import Outputs, operator
 
@@ -25,10 +28,7 @@ def deformable_convolution(node: Node) -> Outputs:
         **placement(node),
     )
     y, bias = node.add(layer, *node.required(3), node.optional(4)), node.optional(3)
-    if bias is None:
-        return y
-    spatial_axes = node.add(layers.Range(), 1, node.apply("subtract", node.rank(y), 1), 1)
-    return node.apply("add", y, node.add(layers.Unsqueeze(), bias, spatial_axes))
+    return y if bias is None else node.apply("add", y, along(node, bias, y, 1))
 
 
 @operator("Col2Im")

@@ -1,18 +1,16 @@
 """The fused operators that onnxruntime's optimisers write, apart from attention."""
 
-import functools
-
 from lamella import layers
 from lamella.errors import UnsupportedError
-from lamella.formats.onnx import heads
 from lamella.formats.onnx.branching import by_rank, unchanged
 from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import count_to
 from lamella.formats.onnx.operators.normalization import statistics
 from lamella.formats.onnx.registry import OPERATORS, Outputs, operator
 from lamella.graph import OutputSlot
+from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.activation import ActivationKind
 from lamella.layers.normalization import NormalizationKind
-from lamella.layers.reduction import Reduce, ReduceOperation
 
 DOMAIN = "com.microsoft"
 _EPSILON = 1e-12
@@ -105,15 +103,11 @@ def _arranged(node: Node, x: OutputSlot, side: str) -> OutputSlot:
     """An operand with its first axis moved behind the batch, and its matrices transposed."""
     rows_first, transposed = node.flag(f"transBatch{side}"), node.flag(f"trans{side}")
 
-    def arrange(rank: int, inner: Node, x: OutputSlot) -> OutputSlot:
-        *batch, rows, columns = (*range(1, rank - 1), 0, rank - 1) if rows_first else range(rank)
-        matrix = (columns, rows) if transposed else (rows, columns)
-        return inner.add(layers.Transpose((*batch, *matrix)), x)
+    def arrange(inner: Node, x: OutputSlot) -> OutputSlot:
+        source, target = "i...j" if rows_first else "...ij", "...ji" if transposed else "...ij"
+        return inner.add(layers.Relabel(source, target), x)
 
-    if not rows_first and not transposed:
-        return x
-    arms = {rank: functools.partial(arrange, rank) for rank in range(2, 7)}
-    return by_rank(node, {1: unchanged, **arms}, x)
+    return by_rank(node, {1: unchanged, 2: arrange}, x) if rows_first or transposed else x
 
 
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=DOMAIN)
@@ -133,7 +127,7 @@ def skip_normalization(node: Node) -> Outputs:
 @operator("EmbedLayerNormalization", domain=DOMAIN)
 def embed_normalization(node: Node) -> Outputs:
     ids, segments, mask, positions = node.input(0), *map(node.optional, (1, 7, 8))
-    positions = positions or heads.count_to(node, node.size(ids, 1))
+    positions = positions or count_to(node, node.size(ids, 1))
     lookups = [(2, ids), (3, positions), *([(4, segments)] if segments else [])]
     total = node.apply("add", *(node.add(layers.Gather(), node.input(i), x) for i, x in lookups))
     layer = layers.Normalization(epsilon=node.number("epsilon", _EPSILON))

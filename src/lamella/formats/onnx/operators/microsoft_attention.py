@@ -4,10 +4,14 @@ import functools
 
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
-from lamella.formats.onnx import heads
 from lamella.formats.onnx.branching import branch, by_rank, unchanged
 from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators import heads
 from lamella.formats.onnx.operators.attention import packed_like
+from lamella.formats.onnx.operators.axes import (
+    count_to,
+    join,
+)
 from lamella.formats.onnx.operators.microsoft import DOMAIN
 from lamella.formats.onnx.registry import Outputs, operator
 from lamella.graph import OutputSlot
@@ -124,7 +128,7 @@ def _between_indices(node: Node, indices: OutputSlot, q: OutputSlot, k: OutputSl
 
     A third form, of 3 * batch + 2 elements, follows the ends with offsets that only repeat them.
     """
-    batch, keys = node.size(q, 0), heads.count_to(node, node.size(k, 2))
+    batch, keys = node.size(q, 0), count_to(node, node.size(k, 2))
 
     def before_end(
         inner: Node, indices: OutputSlot, batch: OutputSlot, keys: OutputSlot
@@ -160,7 +164,7 @@ def rotary_embedding(node: Node) -> Outputs:
 
     def counted_on(inner: Node, first: OutputSlot, length: OutputSlot) -> OutputSlot:
         first = inner.add(layers.Reshape(), first, [1, 1])
-        return inner.apply("add", first, inner.like(heads.count_to(inner, length), first))
+        return inner.apply("add", first, inner.like(count_to(inner, length), first))
 
     positions = by_rank(node, {2: unchanged, 1: counted_on}, positions, node.size(x, -2))
     y = heads.rotate(
@@ -199,7 +203,7 @@ def group_query_attention(node: Node) -> Outputs:
         raise ModelError("local_window_size must be positive, or -1 for no window")
     seen = [heads.part(node, x, 2, [0], total) for x in (k, v)]
     masks = [
-        heads.mask_from(node, node.apply("less", heads.count_to(node, total), lengths), q),
+        heads.mask_from(node, node.apply("less", count_to(node, total), lengths), q),
         heads.band(node, q, seen[0], offsets, window - 1, 0 if node.flag("causal", True) else -1),
         node.optional(10),
     ]
@@ -210,7 +214,7 @@ def group_query_attention(node: Node) -> Outputs:
 def _rotated(node: Node, offsets: OutputSlot, *tensors: OutputSlot) -> list[OutputSlot]:
     positions = node.optional(9)
     if positions is None:
-        steps = heads.count_to(node, node.size(tensors[0], 2))
+        steps = count_to(node, node.size(tensors[0], 2))
         positions = node.apply("add", node.add(layers.Reshape(), offsets, [-1, 1]), steps)
     cos, sin = (node.add(layers.Gather(), node.input(index), positions) for index in (7, 8))
     width = node.apply("multiply", node.size(cos, -1), 2)
@@ -226,13 +230,11 @@ def _cached(
         return new
     room = node.size(past, 2)
     capacity = node.apply("maximum", room, total)
-    places = node.add(layers.Unsqueeze(), heads.count_to(node, capacity), [1])
+    places = node.add(layers.Unsqueeze(), count_to(node, capacity), [1])
     into_new = node.apply("subtract", places, offsets)
     # The source is the past, the new entries, and one entry of zeros.
     source = node.add(layers.Pad(), heads.appended(node, past, new), [0, 0, 0, 0, 0, 0, 1, 0])
     later = node.apply("add", node.apply("minimum", into_new, node.size(new, 2)), room)
     indices = node.apply("where", node.apply("less", into_new, 0), places, later)
-    shape = node.add(
-        layers.Concat(0), node.add(layers.Shape(0, 2), new), capacity, node.size(new, 3)
-    )
+    shape = join(node, node.add(layers.Shape(0, 2), new), capacity, node.size(new, 3))
     return node.add(layers.GatherElements(2), source, node.add(layers.Expand(), indices, shape))

@@ -3,10 +3,16 @@
 from lamella import layers
 from lamella.errors import ModelError
 from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.onnx.operators.axes import (
+    axes_from,
+    join,
+    shaped_like,
+    volume,
+)
 from lamella.formats.onnx.registry import Outputs, operator
 from lamella.graph import OutputSlot
+from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.normalization import NormalizationKind
-from lamella.layers.reduction import Reduce, ReduceOperation
 
 _MOST_AXES = 64  # NumPy's limit.
 
@@ -29,7 +35,7 @@ def batch_normalization(node: Node) -> Outputs:
         return normalize(mean, variance)
     axes = node.constant([0])
     if per_channel:
-        axes = node.add(layers.Concat(0), axes, node.add(layers.Range(), 2, node.rank(x), 1))
+        axes = join(node, axes, axes_from(node, x, 2))
     moments = [node.add(layers.Squeeze(), m, axes) for m in _moments(node, node.widen(x), axes)]
     current = [node.like(moment, mean) for moment in moments]
     running = [
@@ -68,7 +74,7 @@ def layer_normalization(node: Node) -> Outputs:
         y = node.add(layers.Normalization(kind, tuple(range(axis, 0)), epsilon), x, scale, bias)
     else:
         rows = node.add(layers.Normalization(kind, (-1,), epsilon), _merge_from(node, x, axis))
-        y = node.apply("multiply", _shaped_like(node, rows, x), node.like(scale, x))
+        y = node.apply("multiply", shaped_like(node, rows, x), node.like(scale, x))
         y = y if bias is None else node.apply("add", y, node.like(bias, x))
     y = y if standard else node.like(y, scale)
     if not node.wants(1) and not node.wants(2):
@@ -91,18 +97,12 @@ def statistics(
 
 
 def _merge_from(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
-    """`x` with the axes from `axis` on as one. If that is the last, the shape stays as it is."""
+    """`x` with the axes from `axis`, which is not -1, as one. If it is the last, nothing changes."""
     # Unlike a Shape layer, a Gather refuses an axis that does not exist.
     length = node.add(layers.Gather(), node.add(layers.Shape(), x), [axis])
-    if axis != -1:
-        rest = node.size(node.add(layers.Flatten(axis + 1), x), 1)
-        length = node.apply("multiply", length, rest)
-    shape = node.add(layers.Concat(0), node.add(layers.Shape(0, axis), x), length)
+    length = node.apply("multiply", length, volume(node, x, axis + 1, None))
+    shape = join(node, node.add(layers.Shape(0, axis), x), length)
     return node.add(layers.Reshape(allow_zero=True), x, shape)
-
-
-def _shaped_like(node: Node, x: OutputSlot, other: OutputSlot) -> OutputSlot:
-    return node.add(layers.Reshape(allow_zero=True), x, node.add(layers.Shape(), other))
 
 
 def _reduce(
@@ -164,7 +164,7 @@ def softmax(node: Node) -> Outputs:
     axis = node.integer("axis", -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == -1:
         return node.add(layers.Softmax(axis, log), x)
-    return _shaped_like(node, node.add(layers.Softmax(-1, log), _merge_from(node, x, axis)), x)
+    return shaped_like(node, node.add(layers.Softmax(-1, log), _merge_from(node, x, axis)), x)
 
 
 @operator("NegativeLogLikelihoodLoss")

@@ -9,9 +9,14 @@ from lamella import layers
 from lamella.errors import ModelError
 from lamella.formats.onnx.branching import branch
 from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.onnx.operators.axes import (
+    count_to,
+    join,
+    shaped_like,
+)
 from lamella.graph import OutputSlot
+from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.attention import Causality
-from lamella.layers.reduction import Reduce, ReduceOperation
 
 _SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
 _END = 2**63 - 1
@@ -28,7 +33,7 @@ def split_heads(
     node: Node, x: OutputSlot, *, heads: int = -1, depth: Operand = (-1,)
 ) -> OutputSlot:
     """From [batch, length, heads * depth], given either the heads or the depth."""
-    shape = node.add(layers.Concat(0), [0, 0, heads], depth)
+    shape = join(node, [0, 0, heads], depth)
     return node.add(layers.Transpose(_SWAP_HEADS_AND_LENGTH), node.add(layers.Reshape(), x, shape))
 
 
@@ -42,10 +47,6 @@ def part(
     node: Node, x: OutputSlot, axis: int, start: Operand, end: Operand = (_END,), step: int = 1
 ) -> OutputSlot:
     return node.add(layers.Slice(), x, start, end, [axis], [step])
-
-
-def count_to(node: Node, size: OutputSlot) -> OutputSlot:
-    return node.add(layers.Range(), 0, node.scalar(size), 1)
 
 
 def per_sample(node: Node, vector: OutputSlot) -> OutputSlot:
@@ -156,11 +157,10 @@ class Scoring:
 
 def grouped_product(node: Node, a: OutputSlot, b: OutputSlot) -> OutputSlot:
     """`a @ b`, where each head of `b` serves a run of neighbouring heads of `a`."""
-    concat, shape = layers.Concat, layers.Shape
-    grouped = node.add(concat(0), node.add(shape(0, 2), b), [-1], node.add(shape(2), a))
+    grouped = join(node, node.add(layers.Shape(0, 2), b), [-1], node.add(layers.Shape(2), a))
     a_by_group = node.add(layers.Reshape(allow_zero=True), a, grouped)
     y = node.add(layers.MatMul(), a_by_group, node.add(layers.Unsqueeze(), b, [2]))
-    merged = node.add(concat(0), node.add(shape(0, 3), a), node.size(b, 3))
+    merged = join(node, node.add(layers.Shape(0, 3), a), node.size(b, 3))
     return node.add(layers.Reshape(allow_zero=True), y, merged)
 
 
@@ -188,5 +188,5 @@ def rotate(
 
     halves = mixed("subtract", real, imaginary), mixed("add", imaginary, real)
     y = node.add(layers.Concat(axis), *halves)
-    y = node.add(layers.Reshape(allow_zero=True), y, node.add(layers.Shape(), turned))
+    y = shaped_like(node, y, turned)
     return y if width is None else node.add(layers.Concat(3), y, part(node, x, 3, width))
