@@ -39,7 +39,7 @@ class Record:
 
     @property
     def time(self) -> float | None:
-        return median(self.seconds) if self.seconds and not self.failure else None
+        return median(self.seconds) if self.seconds else None
 
 
 @dataclass
@@ -89,6 +89,9 @@ def measure(name: str, case: Case, folder: Path, threads: int, rounds: int) -> R
                 workers[engine], record.compile_seconds = start(engine)
         for number in range(rounds):
             _play_round(number, workload, workers, records, oracle)
+        for record in records.values():
+            if len(record.seconds) < rounds:  # Its rounds cannot be paired with the others'.
+                record.seconds.clear()
         for engine, worker in workers.items():
             with _noting_failure(records[engine]):
                 records[engine].peak_bytes = worker.call("peak_memory")

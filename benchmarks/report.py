@@ -85,7 +85,8 @@ def table(rows: Sequence[dict[str, str]]) -> str:
 
 def _speed(result: Result) -> dict[str, str]:
     ours, ratios = result.records["lamella"], result.ratios
-    rate = ours.details["operations"] / ours.time if ours.time and result.repeats else None
+    counted = ours.time and ours.details and result.repeats
+    rate = ours.details["operations"] / ours.time if counted else None
     return {
         "case": result.name,
         **{engine: _milliseconds(result.records.get(engine)) for engine in ENGINES},

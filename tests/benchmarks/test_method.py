@@ -30,7 +30,7 @@ def test_the_ratio_is_the_median_round_against_the_faster_peer():
         "lamella": Record(seconds=[1, 2, 10]),
         "slow": Record(seconds=[3, 6, 30]),
         "fast": Record(seconds=[2, 5, 1]),
-        "broken": Record(seconds=[0.1], failure="crashed"),
+        "broken": Record(failure="crashed"),
     }
     assert Result("case", CASES["resnet18"], True, records).ratio == 2
 

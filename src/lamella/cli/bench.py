@@ -61,7 +61,8 @@ def bench(
         if len(files.unnamed) > 1:
             raise InputError("bench times one set of inputs; pass one file, or NAME=FILE for each")
         arrays = made_up_inputs(engine.inputs, next(files.runs())[1], shape or [])
-        engine.run(arrays)  # The first run compiles what depends on the input's sizes.
+        progress("first run", 0, 1)  # It compiles the layers whose sizes depend on data.
+        engine.run(arrays)
     first_result = time.perf_counter() - began
 
     times: list[float] = []

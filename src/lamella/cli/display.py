@@ -3,9 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
-
-ProgressCallback: TypeAlias = Callable[[str, int, int], None]
 
 
 def plain(text: str) -> str:
@@ -33,10 +30,10 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_display() -> Iterator[ProgressCallback | None]:
+def progress_display() -> Iterator[Callable[[str, int, int], None]]:
     """A bar for `lamella.compile` to move. It leaves no trace, and never enters a log file."""
     if not sys.stderr.isatty():
-        yield None
+        yield lambda what, done, total: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -50,11 +47,12 @@ def progress_display() -> Iterator[ProgressCallback | None]:
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task("reading the model", total=None)
+        task = bar.add_task("starting", total=None)
 
         def advance(what: str, done: int, total: int) -> None:
             # Never quite full, since a finished task stops its clock and more phases may follow.
             share = min(done / max(total, 1), 0.999)
-            bar.update(task, description=plain(f"{what} {done}/{total}"), completed=share, total=1)
+            text = plain(f"{what} {done}/{total}" if total > 1 else what)
+            bar.update(task, description=text, completed=share, total=1)
 
         yield advance

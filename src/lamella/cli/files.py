@@ -70,8 +70,8 @@ def check_destination(path: Path) -> None:
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write the whole file or, on any failure, leave what was there."""
-    path = path.resolve()
-    draft = path.with_name(f".lamella-{os.getpid()}.part")
+    target = path.resolve()  # A link stays a link.
+    draft = target.with_name(f".lamella-{os.getpid()}.part")
     try:
         try:
             # Not numpy.savez, which mistakes an array named "file" for its own argument.
@@ -79,7 +79,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array, allow_pickle=False)
-            draft.replace(path)
+            draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -9,14 +9,11 @@ from lamella.errors import InputError
 
 DEFAULT_BACKENDS = "cpu,reference"
 
-Model: TypeAlias = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.")
-]
+Model: TypeAlias = Annotated[str, typer.Argument(help="An ONNX file, or hf://owner/repo/file.")]
 Inputs: TypeAlias = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[[NAME=]FILE]...",
-        help="Pictures, .npy or .npz files. NAME says which input of the model a file is for.",
+        help="Pictures, .npy or .npz files. NAME=FILE says which input a file is for.",
     ),
 ]
 Backends: TypeAlias = Annotated[

@@ -85,7 +85,8 @@ def run(
         if not inputs and not all(spec.optional for spec in engine.inputs):
             raise InputError(f"give a picture, .npy or .npz file for {files.describe()}")
         results = ((name, engine.run(arrays)) for name, arrays in files.runs())
-        first = next(results)  # The first run compiles what depends on the input's sizes.
+        progress("first run", 0, 1)  # It compiles the layers whose sizes depend on data.
+        first = next(results)
     elapsed = time.perf_counter() - began
 
     kept = []
