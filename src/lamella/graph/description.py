@@ -56,6 +56,7 @@ class TensorDescription:
     dtype: DType
     value: Array | None = None
     kind: Kind = Kind.TENSOR
+    cast_from: Size | None = None  # For one float: the size that it is a conversion of.
 
     @staticmethod
     def of(value: Any) -> TensorDescription:

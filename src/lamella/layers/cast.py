@@ -45,6 +45,12 @@ class Cast(Pointwise):
     saturate: bool = True
     rounding: Rounding = Rounding.UP
 
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        (x,), (y,) = inputs, super().describe(inputs)
+        if y.dtype in (np.float32, np.float64) and x.holds_sizes and len(x.sizes()) == 1:
+            return [TensorDescription(y.shape, y.dtype, cast_from=x.sizes()[0])]
+        return [y]
+
     def expression(self, *values: Expression) -> Expression:
         (x,), dtype = values, element_type(self.dtype)
         if x.dtype != dtype:

@@ -56,8 +56,9 @@ class Range(Layer):
         dtype = common_type(inputs, "fi")
         require(all(same(product(x.shape), 1) for x in inputs), "each input must be one number")
         length: Size
-        if kind_of(dtype) == "i":
-            start, limit, step = (scalar_of(x, "each input") for x in inputs)
+        whole = [scalar_of(x, "each input") if kind_of(dtype) == "i" else _whole(x) for x in inputs]
+        start, limit, step = whole
+        if start is not None and limit is not None and step is not None:
             require(step != 0, "the step must not be 0")
             length = (
                 ceil_divide(limit - start, step) if step > 0 else ceil_divide(start - limit, -step)
@@ -92,3 +93,11 @@ class Range(Layer):
             return f.cast(start + f.cast(indices[0], dtype) * step, output.dtype)
 
         return [Tensor(output.shape, output.dtype, element)]
+
+
+def _whole(x: TensorDescription) -> "Size | None":
+    """A float as a size, if it is one exactly, so that counting to a size stays traced."""
+    size = x.cast_from
+    if size is None and float(x.constant().flat[0]).is_integer():
+        size = int(x.constant().flat[0])
+    return size if size is not None and -(2**23) <= size <= 2**23 else None
