@@ -96,7 +96,7 @@ class SplitToSequence(Layer):
     def forward(self, inputs: Sequence[Array]) -> list[Any]:
         x, *given = inputs
         size, wanted = x.shape[self.axis], given[0].tolist() if given else 1
-        lengths = wanted
+        lengths: Any = wanted
         if isinstance(wanted, int):
             if wanted < 1:
                 raise InputError(f"the length of the pieces must be positive, but is {wanted}")

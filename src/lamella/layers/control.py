@@ -5,7 +5,7 @@ last inputs of both the layer and the body.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -109,8 +109,7 @@ class Loop(_WithBodies):
     def _empty_stacks(self, inputs: Sequence[Any]) -> list[Array]:
         """With no trip to look at, ask the body's shape rules, and failing them its hints."""
         first = [np.array(0, np.int64), np.array(True), *inputs[2:]]
-        given = [TensorDescription.of(x) for x in first]
-        given[0] = TensorDescription((), first[0].dtype)
+        given = [replace(TensorDescription.of(x), value=None) for x in first]  # Compute nothing.
         try:
             body = specialise(self.body, given).network
         except LamellaError:  # A body need not fit inputs that it never runs on.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -183,5 +184,5 @@ def _limits(code: DType) -> tuple[float, float]:
         return np.iinfo(code).min, np.iinfo(code).max
     import ml_dtypes  # Whoever made an array of such a type has imported it already.
 
-    limits = ml_dtypes.iinfo(code) if kind_of(code) == "i" else ml_dtypes.finfo(code)
-    return float(limits.min), float(limits.max)
+    limits: Any = ml_dtypes.iinfo if kind_of(code) == "i" else ml_dtypes.finfo
+    return float(limits(code).min), float(limits(code).max)

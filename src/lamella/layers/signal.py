@@ -93,7 +93,8 @@ class MelWeights(Layer):
                 f"the frequencies {lowest} and {highest} must rise from 0 to half of the sample "
                 f"rate, which is {rate}"
             )
-        mels = np.linspace(*np.log1p([lowest / 700, highest / 700]), bands + 2, endpoint=False)
+        low, high = np.log1p([lowest / 700, highest / 700])
+        mels = np.linspace(low, high, bands + 2, endpoint=False)
         edges = (length + 1) * 700 * np.expm1(mels) // rate
         left, peak, right = edges[:-2], edges[1:-1], edges[2:]
         bins = np.arange(length // 2 + 1)[:, None]

@@ -8,7 +8,6 @@ from enum import StrEnum, auto
 import numpy as np
 
 from lamella.errors import UnsupportedError
-from lamella.formula.operations import kind_of
 from lamella.graph import Array, Layer, TensorDescription
 from lamella.layers.rules import broadcast_shapes, common_type, require
 
@@ -81,9 +80,10 @@ class StringNormalizer(Layer):
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         key = str if self.case_sensitive else str.lower
-        change = {"none": str, "lower": str.lower, "upper": str.upper}[self.case]
         stops = {key(word) for word in self.stop_words}
-        words = [change(word) for word in inputs[0].flat if key(word) not in stops]
+        words = [word for word in inputs[0].flat if key(word) not in stops]
+        if self.case != LetterCase.NONE:
+            words = list(map(str.lower if self.case == LetterCase.LOWER else str.upper, words))
         return [np.array(words or [""], object, ndmin=inputs[0].ndim)]
 
 
@@ -162,8 +162,7 @@ class Lookup(Layer):
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         def items(x: Array) -> list[object]:
             # NaN equals nothing, so None stands for it.
-            plain = np.where(x != x, None, x.astype(object)) if kind_of(x.dtype) == "f" else x
-            return list(plain.ravel().tolist())
+            return [item if item == item else None for item in x.ravel().tolist()]
 
         places = {key: place for place, key in enumerate(items(inputs[1]))}
         found = [places.get(item, -1) for item in items(inputs[0])]

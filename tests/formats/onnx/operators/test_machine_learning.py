@@ -3,7 +3,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import lamella
-from tests.support.agreement import assert_agrees, results
+from tests.support.agreement import assert_agrees, assert_same, results
 from tests.support.onnx_graph import Graph
 
 
@@ -54,10 +54,20 @@ def forest(g, **changes):
     return model_of(g, "TreeEnsemble", g.input(value=x), **attributes | changes)
 
 
-@pytest.mark.parametrize(("function", "transform"), [(0, 0), (1, 1), (1, 2), (2, 0), (3, 0)])
-def test_trees(function, transform):
+@pytest.mark.parametrize("function", range(4))
+def test_trees(function):
     g = Graph()
-    assert_agrees(forest(g, aggregate_function=function, post_transform=transform), g.feed)
+    assert_agrees(forest(g, aggregate_function=function), g.feed)
+
+
+def test_transformed_scores():
+    """These follow the schema: onnxruntime swaps the codes of softmax and the logistic."""
+    graphs = [Graph() for _ in range(3)]
+    plain, softmax, logistic = (
+        results(forest(g, post_transform=code), g.feed)[0] for code, g in enumerate(graphs)
+    )
+    assert_same(softmax, np.exp(plain) / np.exp(plain).sum(1, keepdims=True), 1e-6)
+    assert_same(logistic, 1 / (1 + np.exp(-plain)), 1e-6)
 
 
 @pytest.mark.parametrize(

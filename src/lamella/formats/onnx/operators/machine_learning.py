@@ -91,16 +91,15 @@ def _splits(node: Node) -> tuple[Split, ...]:
     require(len({len(c) for c in columns}) == 1, "the nodes_ attributes must be equally long")
     # The sets follow one another, each ended by a NaN.
     members = node.tensor("membership_values", np.empty(0)).astype(np.float64).ravel()
-    sets = iter(np.split(members, np.flatnonzero(np.isnan(members))))
+    sets = np.split(members, np.flatnonzero(np.isnan(members)))[::-1]
     splits = []
     for mode, threshold, missing, feature, yes, yes_leaf, no, no_leaf in zip(*columns, strict=True):
         require(mode in range(len(Comparison)), f"nodes_modes has the unknown mode {mode}")
         require(min(yes, no) >= 0, "a node's branches cannot be negative")
         comparison, values = list(Comparison)[int(mode)], (threshold,)
         if comparison == Comparison.MEMBER:
-            found = next(sets, None)
-            require(found is not None, "membership_values has too few sets")
-            values = tuple(np.asarray(found)[~np.isnan(np.asarray(found))].tolist())
+            require(bool(sets), "membership_values has too few sets")
+            values = tuple(value for value in sets.pop().tolist() if not np.isnan(value))
         branches = ~yes if yes_leaf else yes, ~no if no_leaf else no
         splits.append(Split(feature, comparison, values, *branches, bool(missing)))
     return tuple(splits)

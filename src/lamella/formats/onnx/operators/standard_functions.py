@@ -1,5 +1,7 @@
 """Operators that the standard itself defines as functions of other operators."""
 
+from typing import Any
+
 from onnx import FunctionProto
 
 from lamella.errors import UnsupportedError
@@ -11,9 +13,9 @@ from lamella.formats.onnx.scope import schema_of
 @fallback
 def through_definition(node: Node) -> Outputs | None:
     """Read a node through its schema's function body, unless that depends on the inputs' types."""
-    schema = schema_of(node.domain, node.type, node.opset)
+    schema: Any = schema_of(node.domain, node.type, node.opset)  # Its stubs lack the functions.
     versions = [] if schema is None else schema.function_opset_versions
-    if schema is None or not versions:
+    if not versions:
         return None
     # Each body imports the opset that it was written for, so a later one serves too.
     version = max((v for v in versions if v <= node.opset), default=min(versions))
