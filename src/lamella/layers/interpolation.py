@@ -31,7 +31,7 @@ class Interpolation(StrEnum):
 class Tap(NamedTuple):
     """An element along one axis, and its weight. A lone tap needs none."""
 
-    index: Expression
+    place: Expression
     weight: Expression | None = None
 
 
@@ -43,7 +43,7 @@ def blend(
     def over(chosen: tuple[Expression, ...]) -> Expression:
         if len(chosen) == len(taps):
             return read(chosen)
-        parts = ((over((*chosen, tap.index)), tap.weight) for tap in taps[len(chosen)])
+        parts = ((over((*chosen, tap.place)), tap.weight) for tap in taps[len(chosen)])
         return total(value if weight is None else value * weight for value, weight in parts)
 
     return over(())

@@ -273,7 +273,9 @@ class LocalResponseNormalization(Layer):
 
 def _float_type(inputs: Sequence[TensorDescription]) -> DType:
     """The data's type. Half-precision models often keep the other inputs in float32."""
-    return [common_type([x], "f") for x in inputs][0]  # noqa: RUF015 - each one is checked.
+    for other in inputs[1:]:
+        common_type([other], "f")
+    return common_type(inputs[:1], "f")
 
 
 def _channel_count(shape: Shape, layout: Layout) -> Size:

@@ -48,5 +48,5 @@ class ColumnsToImage(Windowed):
                 slice(t * a.dilation, t * a.dilation + a.output * a.stride, a.stride)
                 for t, a in zip(tap, axes, strict=True)
             )
-            image[(..., *writes)] += columns[(slice(None), slice(None), *tap)]
-        return [image[(..., *(slice(a.pre, a.pre + a.size) for a in axes))].astype(x.dtype)]
+            image[:, :, *writes] += columns[:, :, *tap]
+        return [image[:, :, *(slice(a.pre, a.pre + a.size) for a in axes)].astype(x.dtype)]

@@ -253,4 +253,4 @@ class Recurrent(Layer):
 
 def _activation(function: GateFunction | str) -> Activation:
     arguments = (function,) if isinstance(function, str) else function
-    return Activation(*arguments)  # type: ignore[arg-type]  # The layer checks and converts them.
+    return Activation(*arguments)

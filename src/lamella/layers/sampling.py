@@ -1,7 +1,6 @@
 """Layers that read a tensor at fractional positions which come from data."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -175,14 +174,14 @@ class DeformableConvolution(Windowed):
         images = x.reshape(batch * self.offset_groups, channels // self.offset_groups, *spatial)
         offsets = offsets.reshape(len(images), taps, len(axes), *output)
         y = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
-        for number, tap in enumerate(itertools.product(*map(range, window))):
+        for number, tap in enumerate(np.ndindex(*window)):
             places = zip(np.indices(output), tap, axes, strict=True)
             regular = np.array([o * a.stride - int(a.pre) + t * a.dilation for o, t, a in places])
             grid = np.moveaxis(offsets[:, number] + regular.astype(x.dtype), 1, -1)[..., ::-1]
             (read,) = GridSample(units=GridUnits.PIXELS).forward([images, grid])
             if factors:
                 read = read * factors[0].reshape(len(images), taps, 1, *output)[:, number]
-            matrices = weights[(..., *tap)].reshape(self.groups, filters // self.groups, depth)
+            matrices = weights[:, :, *tap].reshape(self.groups, filters // self.groups, depth)
             y += matrices @ read.reshape(batch, self.groups, depth, pixels)
         return [y.reshape(batch, filters, *output).astype(inputs[0].dtype, copy=False)]
 

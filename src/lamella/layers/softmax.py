@@ -1,12 +1,12 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lamella import formula as f
-from lamella.formula.expression import Expression, Tensor
+from lamella.formula.expression import Expression, Tensor, apply
 from lamella.formula.functions import reduce
 from lamella.graph import Array, Layer, TensorDescription
 from lamella.layers.rules import common_type, positive_axis, working_type
@@ -30,9 +30,12 @@ class Softmax(Layer):
         shifted = x.astype(working_type(x.dtype), copy=False)
         shifted = shifted - shifted.max(self.axis, keepdims=True, initial=-np.inf)
         powers = np.exp(shifted)
-        total = powers.sum(self.axis, keepdims=True)
-        y = shifted - np.log(total) if self.log else powers / total
-        return [y.astype(x.dtype, copy=False)]
+        if not self.log:
+            return [(powers / powers.sum(self.axis, keepdims=True)).astype(x.dtype, copy=False)]
+        # The largest power is 1. Added to the others first, it would round small ones away.
+        ones = (shifted == 0).sum(self.axis, powers.dtype, keepdims=True)
+        others = np.where(shifted == 0, 0, powers).sum(self.axis, keepdims=True)
+        return [(shifted - np.log1p(ones - 1 + others)).astype(x.dtype, copy=False)]
 
     def formula(
         self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
@@ -46,10 +49,16 @@ class Softmax(Layer):
                 return f.cast(value, working_type(x.dtype))
 
             top = reduce("maximum", [x.shape[axis]], row)
-            total = reduce("add", [x.shape[axis]], lambda place: f.exp(row(place) - top))
             shifted = row((indices[axis],)) - top
-            y = shifted - f.log(total) if self.log else f.exp(shifted) * (1 / total)
-            return f.cast(y, x.dtype)
+
+            def total(term: Callable[[Expression], Expression]) -> Expression:
+                return reduce("add", [x.shape[axis]], lambda place: term(row(place) - top))
+
+            if not self.log:
+                return f.cast(f.exp(shifted) * (1 / total(f.exp)), x.dtype)
+            ones = total(lambda value: f.cast(f.equal(value, 0), value.dtype))
+            others = total(lambda value: f.where(f.equal(value, 0), 0, f.exp(value)))
+            return f.cast(shifted - apply("log1p", ones - 1 + others), x.dtype)
 
         return [Tensor(x.shape, x.dtype, element)]
 

@@ -1,6 +1,5 @@
 """The adjoint of convolution, which enlarges its input."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -105,15 +104,15 @@ class TransposedConvolution(Windowed):
         rows = x.reshape(int(product(x.shape[:-1])), self.groups, depth).swapaxes(0, 1)
         lengths = [int(a.pre + a.output + maximum(a.post, 0)) for a in axes]
         sums = np.zeros((len(x), *lengths, filters), x.dtype)
-        for tap in itertools.product(*map(range, window)):
-            matrices = weights[(..., *tap)].reshape(self.groups, depth, per_group)
+        for tap in np.ndindex(*window):
+            matrices = weights[:, :, *tap].reshape(self.groups, depth, per_group)
             products = (rows @ np.ascontiguousarray(matrices)).swapaxes(0, 1)
             writes = (
                 slice(t * a.dilation, t * a.dilation + a.size * a.stride, a.stride)
                 for t, a in zip(tap, axes, strict=True)
             )
-            sums[(slice(None), *writes)] += products.reshape(*x.shape[:-1], filters)
-        y = sums[(slice(None), *(slice(a.pre, a.pre + a.output) for a in axes))]
+            sums[:, *writes] += products.reshape(*x.shape[:-1], filters)
+        y = sums[:, *(slice(a.pre, a.pre + a.output) for a in axes)]
         y = y + bias[0] if bias else y
         return [self.from_channels_last(y).astype(inputs[0].dtype, copy=False)]
 

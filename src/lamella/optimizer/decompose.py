@@ -113,7 +113,7 @@ def _stack(
         place = [
             p.window - 1 - lag // p.dilation for (lag, _), p in zip(moves, phased, strict=True)
         ]
-        stacked[(slice(None), *(phase for _, phase in moves), ..., *place)] = grouped[(..., *tap)]
+        stacked[:, *(phase for _, phase in moves), :, :, *place] = grouped[:, :, :, *tap]
     return stacked.reshape(groups * math.prod(strides) * filters, depth, *reduced)
 
 

@@ -1,4 +1,4 @@
-"""The pieces from which attention operators are built. Tensors are [batch, heads, length, depth]."""
+"""The pieces of the attention operators. Tensors are [batch, heads, length, depth]."""
 
 import functools
 import math

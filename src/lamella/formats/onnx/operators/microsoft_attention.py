@@ -4,7 +4,7 @@ import functools
 
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
-from lamella.formats.onnx.branching import branch, by_rank, unchanged
+from lamella.formats.onnx.branching import Arm, branch, by_rank, unchanged
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators import heads
 from lamella.formats.onnx.operators.attention import packed_like
@@ -113,13 +113,13 @@ def _mask(
         rows = heads.part(inner, mask, 2, inner.apply("subtract", keys, inner.size(q, 2)), keys)
         return inner.apply("greater", heads.part(inner, rows, 3, [0], keys), 0)
 
-    arms = {
+    arms: dict[int, Arm] = {
         2: functools.partial(raw, [1, 2]),
         1: _between_indices,
         3: functools.partial(raw, [1]),
         4: square,
     }
-    allowed = by_rank(node, arms, node.add(layers.Cast("int32"), padding), q, k)  # type: ignore[arg-type]
+    allowed = by_rank(node, arms, node.add(layers.Cast("int32"), padding), q, k)
     return heads.combined(node, [heads.mask_from(node, allowed, q, fill), bias])
 
 

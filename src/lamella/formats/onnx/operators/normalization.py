@@ -97,7 +97,7 @@ def statistics(
 
 
 def _merge_from(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
-    """`x` with the axes from `axis`, which is not -1, as one. If it is the last, nothing changes."""
+    """`x` with the axes from `axis` (not -1) as one. If it is the last, nothing changes."""
     # Unlike a Shape layer, a Gather refuses an axis that does not exist.
     length = node.add(layers.Gather(), node.add(layers.Shape(), x), [axis])
     length = node.apply("multiply", length, volume(node, x, axis + 1, None))

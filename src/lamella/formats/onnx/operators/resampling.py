@@ -49,12 +49,17 @@ def resize(node: Node) -> Outputs:
         cubic_coefficient=node.number("cubic_coeff_a", -0.75),
         extrapolation_value=node.number("extrapolation_value", 0.0),
     )
-    # Of the scales and the sizes, the one that is not meant may be there as an empty tensor.
-    given = [i for i in (2, 3) if node.optional(i) and getattr(node.known(i), "size", 1)]
+    given = [i for i in (2, 3) if _is_given(node, i)]
     if not given or (len(given) == 2 and node.known(2) is not None):
         raise ModelError("it needs either scales or sizes, and not both")
     crops = layer.coordinates == Coordinates.TF_CROP_AND_RESIZE
     return node.add(layer, x, node.input(given[-1]), node.input(1) if crops else None)
+
+
+def _is_given(node: Node, index: int) -> bool:
+    """Of the scales and the sizes, the one that is not meant may be there as an empty tensor."""
+    value = node.known(index)
+    return node.optional(index) is not None and (value is None or value.size > 0)
 
 
 @operator("GridSample")
