@@ -24,6 +24,7 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]
 _X, _GATE, _X_GATE, _X_CUBED, _ONE = (1, 0), (0, 1), (1, 1), (3, 0), (0, 0)
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "power"}
 _DEPTH = 6  # Layers between the input and the gate, or the gate and the result.
+_LARGEST_FACTOR = 1e4  # Twice this still fits a 16-bit float.
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS: dict[str, tuple[ActivationKind, Polynomial]] = {
     "erf": (ActivationKind.GELU, {_X: math.sqrt(0.5)}),
@@ -33,7 +34,7 @@ _GELU_ARGUMENTS: dict[str, tuple[ActivationKind, Polynomial]] = {
 
 @rewrite(Elementwise, Activation)
 def recognise_gelu(gate: Elementwise | Activation) -> bool:
-    """`x / 2 * (1 + erf(x / sqrt(2)))`, and its approximation by tanh."""
+    """`x / 2 * (1 + erf(x / sqrt(2)))` and its approximation by tanh, times any number."""
     name = gate.kind if isinstance(gate, Activation) else gate.operation
     if name not in _GELU_ARGUMENTS:
         return False
@@ -46,8 +47,9 @@ def recognise_gelu(gate: Elementwise | Activation) -> bool:
             whole = _Terms(terms.x, gate)
             whole.expand(gate.sources[0])
             result = whole.expand(last.outputs[0]) or {}
-            if whole.equal(result, {_X: 0.5, _X_GATE: 0.5}):
-                return whole.replace(last, Activation(kind))
+            half = result.get(_X, 0)
+            if 0 < abs(half) < _LARGEST_FACTOR and whole.equal(result, {_X: half, _X_GATE: half}):
+                return whole.replace(last, Activation(kind), 2 * half)
     return False
 
 
@@ -95,11 +97,14 @@ class _Terms:
             math.isclose(found[powers], wanted[powers], rel_tol=tolerance) for powers in wanted
         )
 
-    def replace(self, last: Layer, activation: Activation) -> bool:
+    def replace(self, last: Layer, activation: Activation, factor: float = 1) -> bool:
         expect_private(self.layers, last)
         expect(self.constant_rank <= rank_of(self.x).least, "a constant may raise the rank")
         edit = Edit(last, *self.layers)
-        return finish(edit, last.outputs[0], edit.add(activation, self.x))
+        y = edit.add(activation, self.x)
+        if factor != 1:
+            y = Edit(last).add(Elementwise(Operation.MULTIPLY), y, np.array(factor, self.dtype))
+        return finish(edit, last.outputs[0], y)
 
 
 def _arguments(gate: Layer) -> Iterator[tuple[_Terms, Polynomial]]:

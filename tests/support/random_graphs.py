@@ -1,0 +1,89 @@
+"""Seeded random networks, run optimised and compiled against the plain evaluator.
+
+`python -m tests.support.random_graphs FIRST COUNT` checks many seeds, and `--show` lists layers.
+"""
+
+import argparse
+import sys
+import traceback
+
+import numpy as np
+
+import lamella
+from lamella.graph import Constant, evaluate
+from tests.support.growing_graph import GrowingGraph, Rejected, magnitude
+from tests.support.random_steps import STEPS
+
+TOLERANCE = 1e-4  # Of an output's largest magnitude.
+
+
+def generate(seed):
+    """A network, and the inputs for one run at each of two sizes."""
+    g = GrowingGraph(seed)
+    g.add_first_input()
+    wanted = g.between(2, 12)
+    for _ in range(30 * wanted):
+        start = g.checkpoint()
+        try:
+            g.keep(g.choose(*STEPS)(g, g.pick()))
+            wanted -= 1
+        except Rejected:
+            g.roll_back(start)
+        if not wanted:
+            break
+    return g.finish()
+
+
+def check(seed, **options):
+    """Raise AssertionError unless an engine with these options agrees with the evaluator."""
+    network, feeds = generate(seed)
+    engine = lamella.compile(network, **options)
+    for feed in feeds:
+        expected = evaluate(network, list(feed.values()))
+        for (name, actual), wanted in zip(engine.run(feed).items(), expected, strict=True):
+            where = f"seed {seed}, output {name}, inputs {[x.shape for x in feed.values()]}"
+            slack = TOLERANCE * magnitude(wanted)
+            np.testing.assert_allclose(actual, wanted, 0, slack, err_msg=where, strict=True)
+
+
+def show(seed):
+    network, feeds = generate(seed)
+    print(*({name: x.shape for name, x in feed.items()} for feed in feeds), sep="\n")
+
+    def operand(slot):
+        if not isinstance(slot.layer, Constant):
+            return slot.name
+        value = slot.layer.value
+        return str(value.tolist()) if value.size < 9 else f"{value.dtype}{list(value.shape)}"
+
+    for layer in network.ordered():
+        if not isinstance(layer, Constant):
+            print(f"{layer.name} = {layer!r}({', '.join(map(operand, layer.sources))})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--backends", nargs="+", default=["cpu", "reference"])
+    parser.add_argument("--no-fusion", action="store_true")
+    parser.add_argument("--show", action="store_true")
+    arguments = parser.parse_args()
+    failed = []
+    for seed in range(arguments.first, arguments.first + arguments.count):
+        print(
+            f"seed {seed}", flush=True
+        )  # First, as a crash in generated code leaves no other clue.
+        try:
+            if arguments.show:
+                show(seed)
+            check(seed, backends=arguments.backends, fusion=not arguments.no_fusion)
+        except Exception:
+            traceback.print_exc(limit=-3, file=sys.stdout)
+            failed.append(seed)
+    print(f"{len(failed)} of {arguments.count} failed: {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
