@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import lamella
+from lamella.graph.specialise import specialise
+from lamella.sizes import Replay, Trace
+from tests.support.onnx_graph import Graph
 from tests.support.single_node import Case, Fed, normal
 
 Q, K, V, PAST = (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6), (2, 2, 4, 8)
@@ -79,3 +82,16 @@ def test_the_score_matrix_is_not_spelled_out(case):
 def test_mistakes_are_named(case, message):
     with pytest.raises(lamella.LamellaError, match=message):
         case.run()
+
+
+def test_one_plan_serves_the_prompt_and_each_token():
+    g, trace = Graph(24), Trace()
+    batch, new, old, total = map(trace.variable, (1, 3, 0, 3))
+    shapes = [(batch, 4, new, 8), (batch, 2, new, 8), (batch, 2, old, 8), (new, total)]
+    q, k, past, mask = (g.input(*[("size", 1)] * len(shape)) for shape in shapes)
+    y, *present = g.Attention(q, k, k, mask, past, past, is_causal=1, outputs=3)
+    described = [lamella.TensorDescription(shape, np.dtype(np.float32)) for shape in shapes]
+    plan = specialise(lamella.load(g.model(y, *present)), described)
+    assert not plan.deferred
+    replay = Replay([], trace.guards.values())
+    assert all(replay(sizes) is not None for sizes in ([1, 1, 3, 4], [2, 5, 9, 14]))
