@@ -170,7 +170,8 @@ class GrowingGraph:
             return x
         # Rounding is relative to each element, but the terms of a sum can be larger than it is.
         size = np.where(np.isfinite(x), np.abs(x), 0) + min(magnitude(x), 30) / 3
-        return np.asarray(x + self.normal(*x.shape, scale=NOISE) * size, x.dtype)
+        with np.errstate(over="ignore"):  # A mask may hold the least float.
+            return np.asarray(x + self.normal(*x.shape, scale=NOISE) * size, x.dtype)
 
     def _is_sound(self, x):
         """Whether a tensor is fit to be read by any step, and to be compared."""
