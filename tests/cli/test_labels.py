@@ -11,8 +11,8 @@ NAMES = ["tench, Tinca tinca", "café", "hen"]
 LINES = "\n".join(NAMES) + "\n"
 
 
-def read(tmp_path, content, count=3):
-    path = tmp_path / "labels.txt"
+def read(tmp_path, content, count=3, name="labels.txt"):
+    path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return LabelFile(path).names(count)
 
@@ -56,6 +56,20 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(tmp_path, form):
     assert read(tmp_path, FORMS[form]) == NAMES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        rows('"{1}"'),
+        rows('{},"{}",'),
+        "label;id\n" + rows("{1};{0}"),
+        "index,code,display_name\n" + rows('{},/m/09x,"{}"'),
+        "My classes\n\t\nid\tclass\tnote\n" + rows("{}.0\t{}\tchecked", first=1),
+    ],
+)
+def test_spreadsheets(tmp_path, content):
+    assert read(tmp_path, content, name="labels.csv") == NAMES
 
 
 @pytest.mark.parametrize(

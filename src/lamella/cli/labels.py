@@ -2,6 +2,9 @@
 
 import ast
 import codecs
+import csv
+import io
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +15,7 @@ from lamella.cli.files import read_bytes
 from lamella.errors import InputError
 
 _NUMBERED = re.compile(r'"?(\d{1,9})"?(?:\s*[:,;|]\s*|[.)]?\s+)(.+)')
+_NUMBER = re.compile(r"\d{1,9}(\.0+)?")
 _SYNSET = re.compile(r"^n\d{8}[\s,;:]+")  # WordNet's code for a noun, as ImageNet's lists have.
 _QUOTED = re.compile(r"""(["'])(.*)\1,?""")
 # UTF-32's marks come first, because one of them starts with one of UTF-16's.
@@ -28,7 +32,12 @@ class LabelFile:
         self.path = path
         text = self._decode(read_bytes(path)).strip("\ufeff\x1a")
         structured = path.suffix.lower() == ".json" or re.match(r"""\s*(\{|\[\s*["'\[])""", text)
-        self._readings = [self._structured(text)] if structured else self._lines(text)
+        if structured:
+            self._readings = [self._structured(text)]
+        elif path.suffix.lower() in (".csv", ".tsv") and (column := self._table(text)):
+            self._readings = [column]
+        else:
+            self._readings = self._lines(text)
 
     def names(self, count: int) -> list[str]:
         """One name a class. A wrong count is refused, since every name could be off by one."""
@@ -47,7 +56,7 @@ class LabelFile:
 
     def _decode(self, content: bytes) -> str:
         encodings = [name for marks, name in _MARKS.items() if content.startswith(marks)][:1]
-        if not encodings and b"\0" in content:
+        if not encodings and content.count(0) > len(content) // 8:  # UTF-16 without its mark.
             low_first = content[1::2].count(0) >= content[::2].count(0)
             encodings = ["utf-16-le" if low_first else "utf-16-be"]
         for encoding in encodings or ("utf-8", "cp1252"):
@@ -65,11 +74,30 @@ class LabelFile:
         bare = [line for line in filled if not line.startswith("#")]
         for rows in (bare, bare[1:]):  # The first row of a table may be its heading.
             matches = [match for row in rows if (match := _NUMBERED.fullmatch(row))]
-            names = {int(match[1]): _unquoted(match[2]) for match in matches}
-            first = min(names, default=0)
-            if rows and first in (0, 1) and sorted(names) == list(range(first, first + len(rows))):
-                return [[names[number] for number in sorted(names)], bare]
+            names = _by_number([(int(match[1]), _unquoted(match[2])) for match in matches])
+            if names and len(names) == len(rows):
+                return [names, bare]
         return [list(map(_unquoted, rows)) for rows in (filled, bare, lines)]
+
+    def _table(self, text: str) -> list[str]:
+        """The names in a spreadsheet, if it has a column of class numbers."""
+        for separator in "\t;,":
+            try:
+                rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
+            except csv.Error as error:
+                raise InputError(f"{self.path} is not a valid table: {error}") from None
+            rows = [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
+            columns = list(itertools.zip_longest(*rows, fillvalue=""))
+            for numbers in columns:
+                # Titles and headings are the rows above the first number.
+                top = next((n for n, cell in enumerate(numbers) if _NUMBER.fullmatch(cell)), 0)
+                others = [x for x in columns if x is not numbers and any(x[top:])]
+                if others and all(map(_NUMBER.fullmatch, numbers[top:])):
+                    headed = [x for x in others if re.search("(?i)name|label", " ".join(x[:top]))]
+                    pairs = zip(numbers[top:], (headed or others)[0][top:], strict=True)
+                    if names := _by_number([(int(float(n)), name) for n, name in pairs]):
+                        return names
+        return []
 
     def _structured(self, text: str) -> list[str]:
         try:
@@ -103,6 +131,13 @@ class LabelFile:
             if str(number) not in keys:
                 raise InputError(f"{self.path} has no label for class {number}; count from 0")
         return [data[keys[str(number)]] for number in range(len(keys))]
+
+
+def _by_number(pairs: list[tuple[int, str]]) -> list[str]:
+    """The names in order, if their numbers count from 0 or 1 without a gap."""
+    numbers = sorted(number for number, _ in pairs)
+    counting = numbers in (list(range(len(pairs))), list(range(1, len(pairs) + 1)))
+    return [name for _, name in sorted(pairs)] if counting else []
 
 
 def _unquoted(text: str) -> str:
