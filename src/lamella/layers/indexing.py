@@ -102,7 +102,8 @@ class GatherND(Rearranging):
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         x, indices = inputs
         shape = _slices_shape(x.shape, indices.shape, self.batch_axes)
-        return [x[None][_slice_places(x, indices, self.batch_axes)].reshape(shape)]
+        places = _slice_places(x, indices, self.batch_axes)
+        return [np.asarray(x[None][places], x.dtype).reshape(shape)]
 
     def formula(
         self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]

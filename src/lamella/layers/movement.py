@@ -89,7 +89,8 @@ class Slice(Rearranging):
         return [TensorDescription(tuple(span.length for span in self.spans(inputs)), dtype)]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        return [inputs[0][(*(span.as_slice() for span in self.spans(descriptions(inputs))), ...)]]
+        slices = tuple(span.as_slice() for span in self.spans(descriptions(inputs)))
+        return [inputs[0][slices] if slices else inputs[0]]
 
     def formula(
         self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +77,8 @@ class Pad(Rearranging):
         size = x.shape[axis]
         if self.mode != PadMode.CONSTANT:
             kept = np.arange(max(-pre, 0), size - max(-post, 0))
-            return x.take(np.pad(kept, (max(pre, 0), max(post, 0)), self.mode.value), axis)
+            mode: Any = self.mode.value
+            return np.take(x, np.pad(kept, (max(pre, 0), max(post, 0)), mode), axis)
         y = np.full((*x.shape[:axis], size + pre + post, *x.shape[axis + 1 :]), fill)
         low, high = max(-pre, 0), size - max(-post, 0)
         if low < high:

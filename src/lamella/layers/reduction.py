@@ -15,7 +15,7 @@ from lamella.formula.functions import reduce
 from lamella.formula.operations import OPERATIONS, identity, kind_of
 from lamella.graph import Array, DType, Layer, TensorDescription
 from lamella.layers.parameters import axes_of, descriptions, replaced, scalar_of
-from lamella.layers.rules import common_type, positive_axis, require, working_type
+from lamella.layers.rules import common_type, positive_axis, working_type
 from lamella.sizes import Size, product
 
 _LONGEST_RESCAN = 1024  # A running total as a formula costs the square of the axis's length.
@@ -118,14 +118,27 @@ class Reduce(Layer):
         return working_type(dtype)
 
 
+class Accumulation(StrEnum):
+    SUM = auto()
+    PRODUCT = auto()
+    LOG_SUM_EXP = auto()
+
+
+_ACCUMULATORS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "product": np.multiply,
+    "log_sum_exp": np.logaddexp,
+}
+
+
 @dataclass(eq=False)
 class Cumulative(Layer):
-    """Inputs: data and an axis. Each output is the sum or the product of the elements so far.
+    """Inputs: data and an axis. Each output combines the elements up to its own.
 
     `exclusive` leaves out the element itself, and `reverse` starts from the end.
     """
 
-    operation: ReduceOperation = ReduceOperation.SUM
+    operation: Accumulation = Accumulation.SUM
     exclusive: bool = False
     reverse: bool = False
 
@@ -135,26 +148,25 @@ class Cumulative(Layer):
         return positive_axis(int(scalar_of(inputs[1], "the axis")), inputs[0].rank)
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        require(self.operation != ReduceOperation.MEAN, "a running mean is not offered")
         self.axis(inputs)
-        return [TensorDescription(inputs[0].shape, common_type(inputs[:1], "fi"))]
+        kinds = "f" if self.operation == Accumulation.LOG_SUM_EXP else "fi"
+        return [TensorDescription(inputs[0].shape, common_type(inputs[:1], kinds))]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        axis, name = self.axis(descriptions(inputs)), _COMBINERS[self.operation]
+        axis, function = self.axis(descriptions(inputs)), _ACCUMULATORS[self.operation]
         dtype, step = working_type(inputs[0].dtype), -1 if self.reverse else 1
-        function: Any = OPERATIONS[name].function
         y = function.accumulate(inputs[0].swapaxes(0, axis)[::step].astype(dtype), dtype=dtype)
         if self.exclusive:
-            y = np.concatenate((np.full_like(y[:1], identity(name, dtype)), y[:-1]))
+            y = np.concatenate((np.full_like(y[:1], function.identity), y[:-1]))
         return [y[::step].swapaxes(0, axis).astype(inputs[0].dtype, copy=False)]
 
     def formula(
         self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
     ) -> list[Tensor] | None:
-        x, axis, name = inputs[0], self.axis(described), _COMBINERS[self.operation]
-        dtype = working_type(x.dtype)
-        if x.shape[axis] > _LONGEST_RESCAN:
+        x, axis = inputs[0], self.axis(described)
+        if self.operation not in _COMBINERS or x.shape[axis] > _LONGEST_RESCAN:
             return None
+        name, dtype = _COMBINERS[self.operation], working_type(x.dtype)
 
         def element(indices: tuple[Expression, ...]) -> Expression:
             def term(inner: tuple[Expression, ...]) -> Expression:

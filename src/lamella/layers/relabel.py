@@ -51,7 +51,7 @@ class Relabel(Rearranging):
         x, places = inputs[0], self.places(inputs[0].ndim)
         (output,) = self.describe([TensorDescription.of(x)])
         grid = np.indices(tuple(map(int, output.shape)), sparse=True)
-        return [x[(*(grid[place] for place in places), ...)]]
+        return [x[tuple(grid[place] for place in places)] if places else x]
 
     def formula(
         self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]

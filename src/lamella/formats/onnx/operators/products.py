@@ -35,6 +35,17 @@ def gemm(node: Node) -> Outputs:
     return y if whole else node.like(y, a)
 
 
+@operator("GroupedMatMul")
+def grouped_matmul(node: Node) -> Outputs:
+    (x, weights, groups), bias = node.required(3), node.optional(3)
+    if node.flag("transB"):
+        weights = node.add(layers.Transpose((0, 2, 1)), weights)
+    rows = node.add(layers.Unsqueeze(), x, [1, 2])
+    y = node.add(layers.MatMul(), rows, node.add(layers.Gather(), weights, groups))
+    y = node.add(layers.Squeeze(), y, [2])
+    return y if bias is None else node.apply("add", y, node.add(layers.Gather(), bias, groups))
+
+
 def _swap_last_axes(node: Node, x: OutputSlot) -> OutputSlot:
     """Each matrix of a stack transposed. A vector stays as it is."""
     swapped = node.add(layers.Relabel("...ij", "...ji"), node.add(layers.Expand(), x, [1, 1]))

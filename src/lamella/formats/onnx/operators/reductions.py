@@ -10,6 +10,7 @@ from lamella.formats.onnx.operators.axes import parameter, shaped_like
 from lamella.formats.onnx.registry import Outputs, operator
 from lamella.graph import OutputSlot
 from lamella.layers import ReduceOperation
+from lamella.layers.reduction import Accumulation
 
 _PLAIN = {
     "ReduceMax": ReduceOperation.MAXIMUM,
@@ -77,9 +78,15 @@ def top_k(node: Node) -> Outputs:
 
 @operator("CumSum", "CumProd")
 def cumulative(node: Node) -> Outputs:
-    operation = ReduceOperation.SUM if node.type == "CumSum" else ReduceOperation.PRODUCT
+    operation = Accumulation.SUM if node.type == "CumSum" else Accumulation.PRODUCT
     layer = layers.Cumulative(operation, node.flag("exclusive"), node.flag("reverse"))
     return node.add(layer, *node.required(2))
+
+
+@operator("LogCumSumExp")
+def cumulative_log_sum_exp(node: Node) -> Outputs:
+    layer = layers.Cumulative(Accumulation.LOG_SUM_EXP)
+    return node.add(layer, node.input(0), node.integer("axis", 0))
 
 
 def _reduce(

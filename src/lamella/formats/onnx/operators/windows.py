@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lamella import layers
-from lamella.errors import ModelError
+from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.axes import axes_from, join, volume
 from lamella.formats.onnx.registry import Outputs, operator
@@ -57,6 +57,15 @@ def max_pool(node: Node) -> Outputs:
 def average_pool(node: Node) -> Outputs:
     layer = layers.Pooling(PoolingKind.AVERAGE, node.integers("kernel_shape"), **placement(node))
     layer.average_count_excludes_padding = not node.flag("count_include_pad")
+    # Taps that rounding up pushes past the padding do not count in PyTorch or ONNX Runtime. The
+    # standard's own test of dilated, unpadded windows counts them, so neither answer is safe there.
+    dilated = max(node.integers("dilations", ()), default=1) > 1
+    disputed = dilated and not any(node.integers("pads", ())) and np.max(layer.stride) > 1
+    if disputed and node.flag("count_include_pad") and layer.padding_mode == "caffe_round_up":
+        raise UnsupportedError(
+            "implementations disagree on count_include_pad with ceil_mode, dilations and no pads; "
+            "set count_include_pad to 0, or give the padding in pads"
+        )
     return node.add(layer, node.input(0))
 
 
