@@ -20,7 +20,7 @@ not by its version number. `engine.steps` shows which back end runs each layer o
 | Read by | Meaning |
 |---|---|
 | a file name | That file in `src/lamella/formats/onnx/operators/` builds its layers |
-| its definition | The standard defines it as a function of other operators, and Lamella reads that |
+| its definition | The standard defines it as a function of other operators, which is read |
 | not supported | The node loads as a `StandIn` layer, and `compile` raises `UnsupportedError` |
 
 A model's own functions are read in place of their calls. An attribute that neither Lamella nor the

@@ -53,7 +53,8 @@ def reads(node: NodeProto) -> list[str]:
 def outer_names(graph: GraphProto) -> list[str]:
     """The names that a subgraph reads without defining them."""
     defined = {"", *(name for node in graph.node for name in node.output)}
-    defined.update(value.name for value in (*graph.input, *graph.initializer))
+    defined.update(value.name for value in graph.input)
+    defined.update(tensor.name for tensor in graph.initializer)
     defined.update(sparse.values.name for sparse in graph.sparse_initializer)
     names = [name for node in graph.node for name in reads(node)]
     names += (output.name for output in graph.output)

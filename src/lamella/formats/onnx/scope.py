@@ -13,6 +13,8 @@ from onnx import (
     ModelProto,
     NodeProto,
     OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
     defs,
 )
 
@@ -52,6 +54,7 @@ class Scope:
 
     def read_graph(self, graph: GraphProto, outer: Mapping[str, OutputSlot] | None = None) -> None:
         """Fill the network. `outer` has the tensors that a subgraph may take from around it."""
+        stored: list[tuple[str, TensorProto | SparseTensorProto]]
         stored = [(tensor.name, tensor) for tensor in graph.initializer]
         stored += [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]
         # Old exporters list every weight as an input too.
@@ -79,9 +82,8 @@ class Scope:
         if outer is None and not graph.output:
             raise ModelError("the model has no outputs; export it again")
         # A body's outputs count by position, but a model's are known by name.
-        for value in (
-            graph.output if outer is not None else {v.name: v for v in graph.output}.values()
-        ):
+        outputs = graph.output if outer is not None else {v.name: v for v in graph.output}.values()
+        for value in outputs:
             source = self.tensors.get(value.name)
             if source is None:
                 raise ModelError(f"nothing in the graph computes its output {value.name!r}")
