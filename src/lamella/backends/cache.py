@@ -85,7 +85,7 @@ def store(shelf: str, key: str, value: object) -> None:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(_HEADER.pack(hashlib.sha256(index).digest(), len(index), total) + index)
-                for start, array in zip((*starts, total), (*arrays, b""), strict=True):
+                for start, array in zip((*starts, total), (*arrays, memoryview(b"")), strict=True):
                     file.write(bytes(start - file.tell()))
                     file.write(array)
             os.replace(temporary, folder / key)

@@ -66,8 +66,8 @@ def _overlapping(buffers: Sequence[Lifetime]) -> list[list[int]]:
 def _largest(sizes: list[Size]) -> Size:
     distinct = {id(size): size for size in sizes}
     # The largest go first, so that most of the others are seen to be smaller at every size.
-    ordered = sorted(distinct.values(), key=magnitude, reverse=True)
-    return functools.reduce(maximum, ordered, 0)
+    ordered: list[Size] = [*sorted(distinct.values(), key=magnitude, reverse=True), 0]
+    return functools.reduce(maximum, ordered)
 
 
 def allocate(size: int) -> NDArray[np.uint8]:

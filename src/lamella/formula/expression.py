@@ -34,6 +34,9 @@ class Expression:
 
     __array_ufunc__ = None  # NumPy scalars on the left then defer to the operators below.
 
+    def __post_init__(self) -> None:
+        _ = self.axes  # Found now, from the children's, so that a deep formula never recurses.
+
     @property
     def children(self) -> tuple[Expression, ...]:
         return ()

@@ -56,17 +56,18 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
     return tuple(result)
 
 
+def repeats(own: Size, size: Size) -> bool:
+    """Whether an axis is repeated to broadcast it. The shape rule has guarded on each case."""
+    return same(own, 1) or hint(own) == 1 != hint(size)
+
+
 def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
     """A tensor repeated along the axes where it has one element, or none."""
     skipped = len(shape) - len(tensor.shape)
-    # The shape rule has guarded on each of these cases already.
-    repeats = [
-        same(own, 1) or hint(own) == 1 != hint(size)
-        for own, size in zip(tensor.shape, shape[skipped:], strict=True)
-    ]
+    repeated = list(map(repeats, tensor.shape, shape[skipped:]))
 
     def element(indices: tuple[Expression, ...]) -> Expression:
-        pairs = zip(indices[skipped:], repeats, strict=True)
+        pairs = zip(indices[skipped:], repeated, strict=True)
         return tensor[[0 if repeat else index for index, repeat in pairs]]
 
     return Tensor(shape, tensor.dtype, element)

@@ -45,7 +45,7 @@ def compile(
     called with what is being done, how much of it is done, and how much there is.
     """
     choices = tuple(backends) if isinstance(backends, list | tuple) else (backends,)
-    options = Options(choices, threads, precision, fusion, winograd)  # type: ignore[arg-type]
+    options = Options(choices, threads, precision, fusion, winograd)
     outputs = [outputs] if isinstance(outputs, str) else outputs
 
     def prepare(network: Network) -> Compiled:

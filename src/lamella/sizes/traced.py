@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Size: TypeAlias = "int | Traced"
 _LIMIT = 2**63
 
 
@@ -137,6 +136,9 @@ class Traced:
 
     def __repr__(self) -> str:
         return str(self.value)
+
+
+Size: TypeAlias = int | Traced
 
 
 def hint(size: Size) -> int:

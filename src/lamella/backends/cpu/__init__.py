@@ -1,0 +1,1 @@
+"""The CPU back end: kernels generated through LLVM for the processor at hand."""

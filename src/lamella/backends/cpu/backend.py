@@ -1,0 +1,72 @@
+"""The CPU back end's answers to the runtime's three questions."""
+
+from lamella import layers
+from lamella.backends import Backend, Program, Settings
+from lamella.backends.cpu.codegen.machine import llvm_version
+from lamella.backends.cpu.codegen.operations import TYPES
+from lamella.backends.cpu.codegen.values import F32
+from lamella.backends.cpu.fusion import elements_of
+from lamella.backends.cpu.lowering import Lowering
+from lamella.backends.cpu.program import CpuProgram
+from lamella.backends.cpu.render import unrenderable
+from lamella.backends.cpu.schedule import Schedule
+from lamella.backends.cpu.target import Target, host_target
+from lamella.backends.seam import Progress
+from lamella.errors import BackendError
+from lamella.graph import Kind, Layer, Network
+from lamella.layers.reshaping import Reshaping
+from lamella.optimizer.decompose import can_decompose, decompose
+
+_FLOAT_KERNELS = (
+    layers.Convolution,
+    layers.TransposedConvolution,
+    layers.MatMul,
+    layers.Attention,
+    layers.Recurrent,
+)
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def __init__(self, target: Target | None = None) -> None:
+        try:
+            self.target = target or host_target()
+        except (ImportError, OSError) as error:
+            raise BackendError(f"the cpu back end cannot load llvmlite: {error}") from None
+
+    def unsupported(self, layer: Layer) -> str | None:
+        if isinstance(layer, layers.TransposedConvolution) and not can_decompose(layer):
+            return "its weights are not constant"
+        hand_scheduled = isinstance(layer, _FLOAT_KERNELS)
+        # A Shape is never run: planning folds it.
+        has_formula = type(layer).formula is not Layer.formula or isinstance(layer, layers.Shape)
+        if not (hand_scheduled or has_formula):
+            return f"it has no kernel for {layer.type}"
+        slots = (*layer.sources, *layer.outputs)
+        if any(slot.description is None for slot in slots):
+            return None
+        for description in (slot.described for slot in slots):
+            if description.kind != Kind.TENSOR:
+                return "it needs tensors whose sizes are known before they are computed"
+            if description.dtype not in TYPES:
+                return f"it has no {description.dtype} kernels"
+        if hand_scheduled:
+            dtype = layer.outputs[0].described.dtype
+            return None if dtype == F32 else f"it has no {dtype} kernel for {layer.type}"
+        if isinstance(layer, Reshaping | layers.Concat):
+            return None
+        elements = elements_of(layer)
+        if elements is None:
+            return f"it has no kernel for this form of {layer.type}"
+        return next(filter(None, map(unrenderable, elements)), None)
+
+    def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
+        progress("packing weights", 0, 1)
+        decompose(network)
+        schedule = Schedule(self.target, settings)
+        lowered = Lowering(network, schedule)
+        return CpuProgram(schedule, lowered.inputs, lowered.outputs, progress)
+
+    def fingerprint(self) -> str:
+        return repr((self.target, llvm_version()))

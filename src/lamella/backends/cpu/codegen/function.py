@@ -1,0 +1,240 @@
+"""One function of LLVM IR under construction, with loops and branches as Python's own.
+
+`for i in code.range(n):` runs its Python body once, and that emits the body of a native loop.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from lamella.backends.cpu.codegen.values import (
+    ADDRESS,
+    BOOL,
+    I32,
+    I64,
+    Int,
+    Lanes,
+    Operand,
+    Pointer,
+    Value,
+    number_text,
+    smaller,
+    type_name,
+)
+from lamella.backends.cpu.target import Target
+from lamella.graph import DType
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._dtype, self._width = initial.code, initial.dtype, initial.width
+        with self._code.at_entry():
+            self._slot = self._code.value(f"alloca {initial.type}", ADDRESS)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        load = f"load {type_name(self._dtype, self._width)}, {self._slot}"
+        return self._code.value(load, self._dtype, self._width)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        if not isinstance(value, Value):
+            value = self._code.constant(value, self._dtype)
+        self._code.emit(f"store {value.spread(self._width)}, {self._slot}")
+
+
+class Function:
+    def __init__(self, target: Target, parameters: Sequence[DType], result: str = "void") -> None:
+        self.target, self._result = target, result
+        self.parameters = [Value(self, f"%p{n}", dtype) for n, dtype in enumerate(parameters)]
+        self._declarations: dict[str, str] = {}
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def module(self, name: str) -> str:
+        """The finished function as the text of a module."""
+        head = f"define {self._result} @{name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        end = "ret void" if self._result == "void" else "unreachable"
+        return "\n".join((*self._declarations.values(), head, *self._entry, *self._lines, end, "}"))
+
+    # Instructions.
+
+    def emit(self, line: str) -> None:
+        self._lines.append(line)
+
+    def value(self, instruction: str, dtype: DType, width: int = 1) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, width)
+
+    def call_text(self, callee: str | Value, result: str, operands: Sequence[Value]) -> str:
+        """A call of an intrinsic by its name, or of any function by its address."""
+        if isinstance(callee, str):
+            types = ", ".join(operand.type for operand in operands)
+            self._declarations[callee] = f"declare {result} @{callee}({types})"
+        name = f"@{callee}" if isinstance(callee, str) else callee.text
+        return f"call {result} {name}({', '.join(map(str, operands))})"
+
+    def call(self, callee: str | Value, *operands: Value) -> None:
+        self.emit(self.call_text(callee, "void", operands))
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit at the function's start, so that the results are usable everywhere."""
+        lines, self._lines = self._lines, self._entry
+        yield
+        self._lines = lines
+
+    # Values.
+
+    def constant(self, number: float, dtype: DType, width: int = 1) -> Value:
+        return Value(self, number_text(number, dtype), dtype).spread(width)
+
+    def integer(self, number: Int) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, I64)
+
+    def vector(self, elements: Sequence[Value], width: int) -> Value:
+        """A vector that starts with these scalars, and is zero after them."""
+        result = Value(self, "zeroinitializer", elements[0].dtype, width)
+        for lane, element in enumerate(elements):
+            result = self.value(
+                f"insertelement {result}, {element}, i32 {lane}", element.dtype, width
+            )
+        return result
+
+    def lane_numbers(self, width: int, dtype: DType = I64) -> Value:
+        numbers = ", ".join(f"{type_name(dtype)} {lane}" for lane in range(width))
+        return Value(self, f"<{numbers}>" if width > 1 else "0", dtype, width)
+
+    def mask(self, lanes: Lanes) -> Value:
+        return self.lane_numbers(lanes.width, I32) < self.integer(lanes.active).cast(I32)
+
+    def variable(self, initial: Int) -> Variable:
+        return Variable(self.integer(initial))
+
+    def local(self, count: int, dtype: DType) -> Pointer:
+        """An array on the stack. Keep it well under a page; scratch memory is for larger ones."""
+        with self.at_entry():
+            return Pointer(
+                self.value(f"alloca [{count} x {type_name(dtype)}], align 64", ADDRESS), dtype
+            )
+
+    # Control flow.
+
+    def when(self, condition: bool | Value) -> Iterator[None]:
+        """`for _ in code.when(c):` is an `if`, which emits nothing when `c` is known to fail."""
+        yield from (None for taken in self.branches(condition) if taken)
+
+    def branches(self, condition: bool | Value) -> Iterator[bool]:
+        """Yield each outcome that the condition can have, to emit the code for that outcome."""
+        if not isinstance(condition, Value):
+            yield bool(condition)
+            return
+        yes, no, after = self._labels(3)
+        self.emit(f"br {condition}, label %{yes}, label %{no}")
+        for outcome, label in ((True, yes), (False, no)):
+            self.emit(f"{label}:")
+            yield outcome
+            self.emit(f"br label %{after}")
+        self.emit(f"{after}:")
+
+    def range(self, start: Int, stop: Int | None = None, step: int = 1) -> Iterator[Int]:
+        start, stop = (0, start) if stop is None else (start, stop)
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        index = self.variable(start)
+        for _ in self.when(start < stop):
+            for leave in self.forever():
+                yield index.value
+                index.value += step
+                leave.unless(index.value < stop)
+
+    def blocks(self, count: Int, size: int) -> Iterator[tuple[Int, Int]]:
+        """Cut a range into blocks of `size` and a last, shorter one. Yield each start and length."""
+        rest = count % size
+        for start in self.range(0, count - rest, size):
+            yield start, size
+        for _ in self.when(rest > 0):
+            yield count - rest, rest
+
+    def vectors(
+        self, count: Int, window: tuple[Int, Int] | None = None
+    ) -> Iterator[tuple[Int, Lanes]]:
+        """Cover a range with whole vectors and a partial one. Yield each start and its lanes.
+
+        A `window` limits that to the part at a start and of a length, both in whole vectors.
+        """
+        width = self.target.lanes
+        rest = count % width
+        start, stop = (0, count) if window is None else (window[0], window[0] + window[1])
+        for index in self.range(start, smaller(stop, count - rest), width):
+            yield index, Lanes(width, width)
+        for _ in self.when(rest > 0):
+            for _ in self.when(window is None or stop > count - rest):
+                yield count - rest, Lanes(width, rest)
+
+    def forever(self) -> Iterator["Exit"]:
+        """A loop that ends only through the exit that it yields."""
+        top, after = self._labels(2)
+        self.emit(f"br label %{top}\n{top}:")
+        yield Exit(self, after)
+        self.emit(f"br label %{top}\n{after}:")
+
+    def finish(self, result: Int) -> None:
+        """Return from a function that has an integer result."""
+        self.emit(f"ret {self.integer(result)}\n{self._labels(1)[0]}:")
+
+    def _labels(self, count: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+
+class Exit:
+    """The way out of a `forever` loop."""
+
+    def __init__(self, code: Function, label: str) -> None:
+        self._code, self._label = code, label
+
+    def unless(self, condition: Value) -> None:
+        (onward,) = self._code._labels(1)
+        self._code.emit(f"br {condition}, label %{onward}, label %{self._label}\n{onward}:")
+
+    def now(self) -> None:
+        self.unless(self._code.constant(False, BOOL))
+
+
+class Odometer:
+    """The digits of a flat index into a box, kept up without a division at each step."""
+
+    def __init__(self, code: Function, extents: Sequence[Int], start: Int) -> None:
+        self._extents = extents
+        self._digits = [code.variable(digit) for digit in unravel(start, extents)]
+
+    @property
+    def digits(self) -> list[Value]:
+        return [digit.value for digit in self._digits]
+
+    def advance(self, step: Int = 1) -> None:
+        """Move on by one, or by none."""
+        for axis in reversed(range(len(self._digits))):
+            digit = self._digits[axis].value + step
+            wraps = digit.equals(self._extents[axis])
+            self._digits[axis].value = wraps.select(0, digit) if axis else digit
+            step = wraps.cast(I64)
+
+
+def unravel(index: Int, extents: Sequence[Int]) -> list[Int]:
+    digits = []
+    for extent in reversed(extents[1:]):
+        digits.append(index % extent)
+        index = index // extent
+    return [index, *reversed(digits)] if extents else []
+
+
+def dot(positions: Sequence[Int], strides: Sequence[Int]) -> Int:
+    pairs = zip(positions, strides, strict=True)
+    return sum(p * s for p, s in pairs if not any(isinstance(x, int) and x == 0 for x in (p, s)))

@@ -1,0 +1,117 @@
+"""From the text of a module to machine code, by way of the cache."""
+
+import functools
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+from lamella import debug
+from lamella.backends import cache
+from lamella.backends.cpu.codegen.function import Function
+from lamella.backends.cpu.target import Target
+
+_SHELF = "kernels"
+_SHELF_BYTES = 256 << 20
+_lock = threading.RLock()
+
+
+class ObjectCode(NamedTuple):
+    """An object file that defines one function. The name is a hash of all that shaped it."""
+
+    name: str
+    data: bytes
+
+
+class LoadedCode:
+    """A function in executable memory, which is freed with this object."""
+
+    def __init__(self, code: ObjectCode) -> None:
+        llvm = _llvm()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+        # One reserved block keeps the code within reach of its constants' 32-bit offsets.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.data))
+        self._engine.finalize_object()
+        self.code, self.address = code, int(self._engine.get_function_address(code.name))
+        assert self.address
+
+
+_loaded: weakref.WeakValueDictionary[str, LoadedCode] = weakref.WeakValueDictionary()
+
+
+def load(code: ObjectCode) -> LoadedCode:
+    with _lock:
+        return _loaded.get(code.name) or _loaded.setdefault(code.name, LoadedCode(code))
+
+
+class Assembler:
+    """Turns functions into object code, each distinct one once, and counts those it compiled."""
+
+    def __init__(self) -> None:
+        self.compiled = 0
+        self._done: dict[str, ObjectCode] = {}
+
+    def assemble(self, function: Function) -> ObjectCode:
+        target = function.target
+        recipe = (function.module("_"), target.triple, target.features, cache.source_key())
+        name = "lamella_" + cache.key_of(*recipe, llvm_version())
+        if name not in self._done:
+            debug.log(debug.Level.CODE, function.module(name))
+            loaded = _loaded.get(name)
+            data = loaded.code.data if loaded else cache.load(_SHELF, name)
+            if data is None:
+                data = _compile(function.module(name), target)
+                cache.store(_SHELF, name, data)
+                self.compiled += 1
+                if name.endswith("00"):  # Listing the shelf is slow, so only one in 256 does.
+                    cache.prune(_SHELF, _SHELF_BYTES)
+            self._done[name] = ObjectCode(name, data)
+        return self._done[name]
+
+
+def assembly(function: Function) -> str:
+    """A function's instructions as text, for reading."""
+    with _lock:
+        machine = _machine(function.target)
+        return str(machine.emit_assembly(_optimised(function.module("kernel"), machine)))
+
+
+def llvm_version() -> tuple[int, ...]:
+    return tuple(_llvm().llvm_version_info)
+
+
+def _compile(text: str, target: Target) -> bytes:
+    with _lock:
+        machine = _machine(target)
+        return bytes(machine.emit_object(_optimised(text, machine)))
+
+
+def _optimised(text: str, machine: Any) -> Any:
+    # The generators have done the unrolling and vectorising, so few passes are worth their time.
+    llvm = _llvm()
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    cpu = "x86-64" if target.architecture == "x86_64" else ""
+    features = ",".join("+" + feature for feature in target.features)
+    triple = target.triple + ("-elf" if "windows" in target.triple else "")  # MCJIT loads no COFF.
+    create = _llvm().Target.from_triple(triple).create_target_machine
+    return create(cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding

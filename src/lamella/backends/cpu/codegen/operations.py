@@ -1,0 +1,129 @@
+"""The primitive operations of formulas, as instructions."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from lamella.backends.cpu.codegen import maths
+from lamella.backends.cpu.codegen.values import BOOL, F32, F64, Value
+from lamella.graph import DType
+
+Instruction = Callable[..., Value]
+
+TYPES = {BOOL, F32, F64, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))}
+
+
+def instruction_for(operation: str, dtype: DType) -> Instruction | None:
+    """How to compute an operation on operands of this type, or None if there is no way here."""
+    tables = [_FLOAT32, _FLOAT] if dtype == F32 else [_FLOAT] if dtype == F64 else [_INTEGER]
+    return next((table[operation] for table in (*tables, _ANY) if operation in table), None)
+
+
+def power(x: Value, exponent: float) -> Value | None:
+    """`x` to a known power, if that has a cheaper form than the general one."""
+    if exponent == 0.5:
+        return x.intrinsic("sqrt")
+    if exponent < 0 and x.dtype.kind == "f":
+        positive = power(x, -exponent)
+        return None if positive is None else 1 / positive
+    return math.prod([x] * (int(exponent) - 1), start=x) if exponent in (1, 2, 3, 4) else None
+
+
+def _float_extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    if _is_number(a):
+        a, b = b, a
+    # A failed comparison keeps a NaN in `a`, so only one in `b` needs more.
+    result = beats(b, a).select(b, a)
+    return result if _is_number(b) else b.differs(b).select(b, result)
+
+
+def _is_number(x: Value) -> bool:
+    return x.text.startswith("0x") and not math.isnan(np.uint64(int(x.text, 16)).view(F64))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """Truncating division that cannot trap. A divisor of zero gives zero, as in NumPy."""
+    a, b = a.align(b)
+    if a.dtype.kind != "i":
+        return b.equals(0).select(0, a // b.equals(0).select(1, b))
+    special = b.equals(0) | b.equals(-1)
+    return special.select(a * b, a.instruction("sdiv", special.select(1, b)))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        a, b = a.align(b)
+        return a.instruction("rem", b)
+    return b.equals(0).select(0, a - _divide(a, b) * b)
+
+
+def _rounds_up(remainder: Value, b: Value) -> Value:
+    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+
+
+def _modulo(a: Value, b: Value) -> Value:
+    remainder = _remainder(a, b)
+    return _rounds_up(remainder, b).select(remainder + b, remainder)
+
+
+def _shift(shift: Instruction, a: Value, b: Value) -> Value:
+    # LLVM leaves a shift by the whole width undefined, so that one takes two steps.
+    top = a.dtype.itemsize * 8 - 1
+    return b.compare("le", top, unsigned=True).select(shift(a, b & top), shift(shift(a, top), 1))
+
+
+def _intrinsic(name: str) -> Instruction:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+_ANY: dict[str, Instruction] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negate": operator.neg,
+    "modulo": _modulo,
+    "remainder": _remainder,
+    "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
+    "equal": Value.equals,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "where": Value.select,
+}
+
+_INTEGER: dict[str, Instruction] = {
+    "divide": _divide,
+    "floor_divide": lambda a, b: _divide(a, b) - _rounds_up(_remainder(a, b), b).cast(a.dtype),
+    "minimum": lambda a, b: (b < a).select(b, a),
+    "maximum": lambda a, b: (b > a).select(b, a),
+    "abs": lambda x: (x < 0).select(-x, x),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": partial(_shift, operator.lshift),
+    "shift_right": partial(_shift, operator.rshift),
+}
+
+# Where the processor has no instruction for an intrinsic, LLVM calls the C library for each lane.
+_NAMESAKES = ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tan", "asin", "acos", "atan")
+_FLOAT: dict[str, Instruction] = {
+    "divide": operator.truediv,
+    "minimum": partial(_float_extreme, operator.lt),
+    "maximum": partial(_float_extreme, operator.gt),
+    "abs": _intrinsic("fabs"),
+    "round": _intrinsic("rint"),
+    "power": _intrinsic("pow"),
+    **{name: _intrinsic(name) for name in (*_NAMESAKES, "sinh", "cosh", "tanh")},
+}
+
+_FLOAT32: dict[str, Instruction] = {
+    "exp": maths.exp,
+    "expm1": maths.expm1,
+    "log": maths.log,
+    "log1p": maths.log1p,
+    "tanh": maths.tanh,
+    "erf": maths.erf,
+}

@@ -1,0 +1,65 @@
+"""The few operations that threads need: atomics, pausing, and the floating-point mode."""
+
+from lamella.backends.cpu.codegen.function import Function
+from lamella.backends.cpu.codegen.values import BOOL, I32, I64, Int, Pointer, Value
+
+
+class Atomic:
+    """A 64-bit word that threads share. All its operations are sequentially consistent."""
+
+    def __init__(self, pointer: Pointer) -> None:
+        self._code, self._address = pointer.address.code, pointer.address
+
+    def load(self) -> Value:
+        return self._code.value(f"load atomic i64, {self._address} seq_cst, align 8", I64)
+
+    def store(self, value: Int) -> None:
+        self.swap(value)
+
+    def swap(self, value: Int) -> Value:
+        return self._modify("xchg", value)
+
+    def add(self, value: Int) -> Value:
+        return self._modify("add", value)
+
+    def replace(self, expected: Int, value: Int) -> Value:
+        """Store `value` if the word still holds `expected`. Return whether it did."""
+        code = self._code
+        operands = f"{self._address}, {code.integer(expected)}, {code.integer(value)}"
+        pair = code.value(f"cmpxchg {operands} seq_cst seq_cst", I64)
+        return code.value(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
+
+    def _modify(self, operation: str, value: Int) -> Value:
+        operands = f"{self._address}, {self._code.integer(value)}"
+        return self._code.value(f"atomicrmw {operation} {operands} seq_cst", I64)
+
+
+def pause(code: Function) -> None:
+    """Tell the processor that this is a spin loop."""
+    if code.target.architecture == "x86_64":
+        code.call("llvm.x86.sse2.pause")
+    elif code.target.architecture == "aarch64":
+        code.call("llvm.aarch64.isb", code.constant(15, I32))  # Its `yield` takes no time at all.
+
+
+def flush_denormals(code: Function) -> Value:
+    """Treat denormal floats as zero on this thread, as they are very slow. Return the old mode."""
+    if code.target.architecture == "x86_64":
+        word = code.local(1, I32)
+        code.call("llvm.x86.sse.stmxcsr", word.address)
+        mode, flush = word.load(), 0x8040
+    elif code.target.architecture == "aarch64":
+        mode, flush = code.value(code.call_text("llvm.aarch64.get.fpcr", "i64", []), I64), 1 << 24
+    else:
+        return code.integer(0)
+    set_float_mode(code, mode | flush)
+    return mode
+
+
+def set_float_mode(code: Function, mode: Value) -> None:
+    if code.target.architecture == "x86_64":
+        word = code.local(1, I32)
+        word.store(mode)
+        code.call("llvm.x86.sse.ldmxcsr", word.address)
+    elif code.target.architecture == "aarch64":
+        code.call("llvm.aarch64.set.fpcr", mode)

@@ -1,0 +1,307 @@
+"""Scalars, vectors and pointers in generated code. Using one emits its instruction."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lamella.graph import DType
+
+if TYPE_CHECKING:
+    from lamella.backends.cpu.codegen.function import Function
+
+
+BOOL, I8, I32, I64 = (np.dtype(t) for t in (np.bool_, np.int8, np.int32, np.int64))
+F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+ADDRESS = np.dtype("V8")  # Stands for LLVM's `ptr`, where memory holds pointers.
+
+
+class Lanes(NamedTuple):
+    """A vector's width, and how many of its first lanes may touch memory."""
+
+    width: int
+    active: Int
+
+    @property
+    def full(self) -> bool:
+        return isinstance(self.active, int) and self.active == self.width
+
+
+SCALAR = Lanes(1, 1)
+
+
+def type_name(dtype: DType, width: int = 1) -> str:
+    names = {BOOL: "i1", F32: "float", F64: "double", ADDRESS: "ptr"}
+    element = names.get(dtype, f"i{dtype.itemsize * 8}")
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def suffix(dtype: DType, width: int = 1) -> str:
+    """A type as the names of intrinsics spell it."""
+    element = f"f{dtype.itemsize * 8}" if dtype.kind == "f" else type_name(dtype)
+    return element if width == 1 else f"v{width}{element}"
+
+
+def number_text(number: float, dtype: DType) -> str:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return "0x" + struct.pack(">d", float(dtype.type(number))).hex().upper()
+    return str(bool(number)).lower() if dtype == BOOL else str(int(number))
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = self.align(other)
+        return b.instruction(name, a) if swap else a.instruction(name, b)
+
+    return method
+
+
+def _comparison(name: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.compare(name, other)
+
+
+class Value:
+    """A scalar or a vector. Scalars spread over the lanes of the vectors that they meet.
+
+    `//` and `%` are for counts and indices, which are never negative.
+    """
+
+    __slots__ = ("code", "dtype", "text", "width")
+
+    def __init__(self, code: Function, text: str, dtype: DType, width: int = 1) -> None:
+        self.code, self.text, self.dtype, self.width = code, text, dtype, width
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer the generator; use `when` or `select`")
+
+    def align(self, other: Operand) -> tuple[Value, Value]:
+        """This value and another, at one width."""
+        if not isinstance(other, Value):
+            return self, self.code.constant(other, self.dtype, self.width)
+        width = max(self.width, other.width)
+        return self.spread(width), other.spread(width)
+
+    def instruction(self, name: str, other: Value) -> Value:
+        assert self.dtype == other.dtype
+        if self.dtype.kind == "f":
+            name = "f" + name
+        elif (name, other.text) in (("add", "0"), ("sub", "0"), ("mul", "1"), ("udiv", "1")):
+            return self
+        elif (name, self.text) in (("add", "0"), ("mul", "1")):
+            return other
+        return self._like(f"{name} {self}, {other.text}")
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", swap=True)
+    __mod__, __rmod__ = _operator("urem"), _operator("urem", swap=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __rand__, __ror__ = __and__, __or__
+    __lshift__ = _operator("shl")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+    equals, differs = _comparison("eq"), _comparison("ne")
+
+    def __rshift__(self, other: Operand) -> Value:
+        a, b = self.align(other)
+        return a.instruction("ashr" if self.dtype.kind == "i" else "lshr", b)
+
+    def __neg__(self) -> Value:
+        return self._like(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def compare(self, name: str, other: Operand, *, unsigned: bool = False) -> Value:
+        a, b = self.align(other)
+        if a.dtype.kind == "f":
+            test = "fcmp une" if name == "ne" else f"fcmp o{name}"
+        else:
+            sign = "" if name in ("eq", "ne") else "us"[a.dtype.kind == "i" and not unsigned]
+            test = f"icmp {sign}{name}"
+        return self.code.value(f"{test} {a}, {b.text}", BOOL, a.width)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Use this bool to choose between two values."""
+        if not isinstance(if_true, Value):
+            dtype = if_false.dtype if isinstance(if_false, Value) else I64
+            if_true = self.code.constant(if_true, dtype)
+        a, b = if_true.spread(max(self.width, if_true.width)).align(if_false)
+        test = self if self.width == 1 else self.spread(a.width)
+        return a._like(f"select {test}, {a}, {b}")
+
+    def intrinsic(self, name: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result all have one type."""
+        width = max(x.width for x in (self, *others) if isinstance(x, Value))
+        first = self.spread(width)
+        operands = [first, *(first.align(other)[1] for other in others)]
+        call = self.code.call_text(f"llvm.{name}.{suffix(self.dtype, width)}", first.type, operands)
+        return first._like(call)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, in one instruction where the target has one."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def spread(self, width: int) -> Value:
+        if width == self.width:
+            return self
+        assert self.width == 1
+        if not self.text.startswith("%"):
+            return Value(self.code, f"splat ({self})", self.dtype, width)
+        return self.code.vector([self], width).shuffle([0] * width)
+
+    def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
+        """A vector of these lanes. Those of `other` are numbered after this vector's own."""
+        if len(order) == 1:
+            return self.lane(order[0])
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        second = f"{self.type} zeroinitializer" if other is None else other
+        return self.code.value(f"shufflevector {self}, {second}, {mask}", self.dtype, len(order))
+
+    def lane(self, index: int) -> Value:
+        if self.width == 1:
+            return self
+        return self.code.value(f"extractelement {self}, i32 {index}", self.dtype)
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes combined into a scalar."""
+        result = self
+        while (half := result.width // 2) > 0:
+            result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
+        return result
+
+    def bits(self, dtype: DType) -> Value:
+        """The same bits as another type of the same size."""
+        return self._convert("bitcast", dtype)
+
+    def cast(self, dtype: DType) -> Value:
+        old = self.dtype
+        if dtype == old:
+            return self
+        if dtype == BOOL:
+            return self.differs(0)
+        if old.kind == "f" and dtype.kind == "f":
+            return self._convert("fpext" if dtype.itemsize > old.itemsize else "fptrunc", dtype)
+        if old.kind == "f":
+            # Through a wider signed type, so that values out of range wrap as they do in NumPy.
+            wide = I32 if dtype.itemsize < 4 or dtype == I32 else I64
+            whole = self._convert("fptoui" if dtype == np.uint64 else "fptosi", wide)
+            return whole._like(f"freeze {whole}").cast(dtype)
+        if dtype.kind == "f":
+            return self._convert("sitofp" if old.kind == "i" else "uitofp", dtype)
+        if old != BOOL and dtype.itemsize <= old.itemsize:
+            return self._convert("trunc" if dtype.itemsize < old.itemsize else "bitcast", dtype)
+        return self._convert("sext" if old.kind == "i" else "zext", dtype)
+
+    def _convert(self, name: str, dtype: DType) -> Value:
+        return self.code.value(
+            f"{name} {self} to {type_name(dtype, self.width)}", dtype, self.width
+        )
+
+    def _like(self, instruction: str) -> Value:
+        return self.code.value(instruction, self.dtype, self.width)
+
+
+Int: TypeAlias = int | Value  # Known while generating, or only at run time.
+Operand: TypeAlias = float | Value
+
+
+class Pointer(NamedTuple):
+    """The address of elements of one type. Offsets count elements."""
+
+    address: Value
+    dtype: DType
+
+    def __add__(self, offset: Any) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        code = self.address.code
+        offset = code.integer(offset)
+        step = f"getelementptr {type_name(self._stored)}, {self.address}, {offset}"
+        return Pointer(code.value(step, ADDRESS, offset.width), self.dtype)
+
+    def load(self, lanes: Lanes = SCALAR) -> Value:
+        """Consecutive elements. Inactive lanes read nothing and hold zero."""
+        code, dtype, (width, active) = self.address.code, self._stored, lanes
+        if isinstance(active, Value):
+            return self._masked_load("load", lanes)
+        value = code.value(f"load {type_name(dtype, active)}, {self._aligned}", dtype, active)
+        if active == 1 < width:
+            value = code.vector([value], width)
+        elif active < width:
+            value = value.shuffle([min(lane, active) for lane in range(width)])
+        return value.cast(self.dtype)
+
+    def gather(self, offsets: Value, lanes: Lanes) -> Value:
+        """The element at each lane's own offset."""
+        if isinstance(lanes.active, Value):
+            return (self + offsets)._masked_load("gather", lanes)
+        elements = [(self + offsets.lane(lane)).load() for lane in range(lanes.active)]
+        return self.address.code.vector(elements, lanes.width)
+
+    def store(self, value: Value, lanes: Lanes | None = None) -> None:
+        code = self.address.code
+        width, active = lanes or Lanes(value.width, value.width)
+        value = value.cast(self._stored).spread(width)
+        if isinstance(active, Value):
+            operands = [value, self._attributed, code.mask(Lanes(width, active))]
+            name = f"llvm.masked.store.{suffix(value.dtype, width)}.p0"
+            code.emit(code.call_text(name, "void", operands))
+        else:
+            value = value if active == width else value.shuffle(range(active))
+            code.emit(f"store {value}, {self._aligned}")
+
+    def follow(self, dtype: DType) -> Pointer:
+        """The pointer that is stored here."""
+        return Pointer(Pointer(self.address, ADDRESS).load(), dtype)
+
+    def prefetch(self) -> None:
+        """Ask for this address's line in the level-2 cache. Any address is harmless."""
+        code = self.address.code
+        operands = [self.address, *(code.constant(number, I32) for number in (0, 2, 1))]
+        code.emit(code.call_text("llvm.prefetch.p0", "void", operands))
+
+    def _masked_load(self, how: str, lanes: Lanes) -> Value:
+        code, zero = self.address.code, self.address.code.constant(0, self._stored, lanes.width)
+        address = "p0" if how == "load" else f"v{lanes.width}p0"
+        name = f"llvm.masked.{how}.{suffix(zero.dtype, zero.width)}.{address}"
+        call = code.call_text(name, zero.type, [self._attributed, code.mask(lanes), zero])
+        return code.value(call, zero.dtype, zero.width).cast(self.dtype)
+
+    @property
+    def _stored(self) -> DType:
+        return I8 if self.dtype == BOOL else self.dtype
+
+    @property
+    def _aligned(self) -> str:
+        return f"{self.address}, align {self._stored.itemsize}"
+
+    @property
+    def _attributed(self) -> Value:
+        address = self.address
+        text = f"align {self._stored.itemsize} {address.text}"
+        return Value(address.code, text, ADDRESS, address.width)
+
+
+def smaller(a: Int, b: Int) -> Int:
+    if isinstance(a, Value):
+        return a.intrinsic("smin", b)
+    return b.intrinsic("smin", a) if isinstance(b, Value) else min(a, b)
+
+
+def larger(a: Int, b: Int) -> Int:
+    if isinstance(a, Value):
+        return a.intrinsic("smax", b)
+    return b.intrinsic("smax", a) if isinstance(b, Value) else max(a, b)

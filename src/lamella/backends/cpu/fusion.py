@@ -1,0 +1,90 @@
+"""Deciding which layers share a kernel."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from lamella import layers
+from lamella.backends.cpu.accesses import affine, axes_of
+from lamella.backends.cpu.codegen.values import F32
+from lamella.formula.expression import Expression, Load, Reduction, Tensor
+from lamella.graph import Layer, Network, is_terminal
+from lamella.layers.elementwise import Pointwise
+from lamella.layers.reshaping import Reshaping
+from lamella.sizes import same
+
+_MOST_LAYERS = 48  # Bounds the size of a kernel, and so its time to compile.
+
+
+class Role(Enum):
+    VIEW = auto()  # Costs nothing: its outputs are strided views of an input.
+    POINTWISE = auto()  # Fuses with what comes before it and after it.
+    GATHERING = auto()  # A formula that loads at computed places. Pointwise layers may follow.
+    REDUCING = auto()  # A formula with a loop of its own. Pointwise layers may follow.
+    HEAD = auto()  # A hand-scheduled kernel that takes pointwise layers as its epilogue.
+    ALONE = auto()  # A hand-scheduled kernel that does not.
+
+
+@dataclass(eq=False)
+class Group:
+    """Layers that become one kernel. Only the last one's outputs are stored."""
+
+    layers: list[Layer] = field(default_factory=list)
+    roles: dict[Layer, Role] = field(default_factory=dict)
+
+    def admits(self, layer: Layer, role: Role) -> bool:
+        """Whether a layer that only this group reads can be computed where its result is used."""
+        if len(self.layers) >= _MOST_LAYERS or role in (Role.VIEW, Role.ALONE):
+            return False
+        if any(self.roles[reader.layer] != Role.POINTWISE for reader in layer.outputs[0].readers):
+            return False
+        own, final = (x.outputs[0].described.shape for x in (layer, self.layers[-1]))
+        if len(own) != len(final) or not all(map(same, own, final)):
+            return False
+        others = set(self.roles.values()) - {Role.POINTWISE}
+        return role == Role.POINTWISE or not others or others == {role} == {Role.GATHERING}
+
+
+def group_layers(network: Network, *, fusion: bool) -> list[Group]:
+    """The network's kernels and views, in an order that can be executed."""
+    group_of: dict[Layer, Group] = {}
+    groups: list[Group] = []
+    for layer in reversed([layer for layer in network.ordered() if not is_terminal(layer)]):
+        role = role_of(layer)
+        readers = {group_of.get(reader.layer) for slot in layer.outputs for reader in slot.readers}
+        group = readers.pop() if fusion and len(readers) == len(layer.outputs) == 1 else None
+        if group is None or not group.admits(layer, role):
+            groups.append(group := Group())
+        group.layers.insert(0, layer)
+        group.roles[layer] = role
+        group_of[layer] = group
+    return groups[::-1]
+
+
+def role_of(layer: Layer) -> Role:
+    if isinstance(layer, Reshaping):
+        return Role.VIEW
+    if isinstance(layer, layers.Concat | layers.Attention | layers.Recurrent):
+        return Role.ALONE
+    if isinstance(layer, layers.Convolution | layers.MatMul) or _is_plain_pooling(layer):
+        return Role.HEAD
+    elements = elements_of(layer)
+    assert elements is not None
+    if all(isinstance(x, Load) and all(map(affine, x.indices)) for x in elements):
+        return Role.VIEW
+    if isinstance(layer, Pointwise):
+        return Role.POINTWISE
+    reduces = any(isinstance(node, Reduction) for element in elements for node in element.walk())
+    return Role.REDUCING if reduces else Role.GATHERING
+
+
+def elements_of(layer: Layer) -> list[Expression] | None:
+    """One element of each of a layer's outputs, if it has a formula."""
+    described = [source.described for source in layer.sources]
+    tensors = layer.formula([Tensor.stored(None, x.shape, x.dtype) for x in described], described)
+    return None if tensors is None else [tensor[axes_of(tensor.shape)] for tensor in tensors]
+
+
+def _is_plain_pooling(layer: Layer) -> bool:
+    if not isinstance(layer, layers.Pooling):
+        return False
+    return layer.average_share in (0, 1) and layer.sources[0].described.dtype == F32

@@ -1,0 +1,238 @@
+"""Attention with a running softmax, so that the full matrix of scores never exists.
+
+Both products are computed transposed, with queries along the vector lanes. Keys and values are then
+the operands that a tile broadcasts, and are read where they lie, with no packing. The softmax needs
+no sum across lanes either. A lone query, as in decoding, would waste those lanes and has a path of
+its own.
+"""
+
+import math
+from collections.abc import Sequence
+
+from lamella.backends.cpu.codegen import maths
+from lamella.backends.cpu.codegen.function import Variable, dot, unravel
+from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value, larger, smaller
+from lamella.backends.cpu.kernels.formula import contiguous
+from lamella.backends.cpu.kernels.tile import Sums, row_starts, row_tiles
+from lamella.backends.cpu.schedule import Kernel, Schedule
+from lamella.backends.cpu.views import View
+from lamella.layers.attention import Attention, Causality
+from lamella.sizes import ceil_divide, maximum, product, round_up, same
+
+_KEY_TILES = 32  # Tiles of keys in one block, whose scores stay in the level-1 cache.
+_FEW_QUERIES = 3
+
+
+def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View]) -> View:
+    q, keys, values = (contiguous(schedule, view) for view in inputs[:3])
+    mask = inputs[3].broadcast((*q.shape[:3], keys.shape[2])) if len(inputs) > 3 else None
+    # Heads lie side by side in each token, as the product that follows wants them.
+    output = View.dense((*q.shape[:3], values.shape[3]), F32, (0, 2, 1, 3))
+    with schedule.kernel("attention") as k:
+        tile = k.target.tiles[0]
+        block = tile.vectors * k.target.lanes
+        counts = [*q.shape[:2], ceil_divide(q.shape[2], block)]
+        cycles = keys.shape[2] * (q.shape[3] + values.shape[3])
+        for unit in k.range(*k.share(product(counts), cycles)):
+            sample, head, number = unravel(unit, k.sizes(counts))
+            kernel = _Head(k, layer, (q, keys, values, output), mask, sample, head)
+            for few in k.branches(kernel.queries <= _FEW_QUERIES):
+                if few:
+                    for query in k.range(kernel.queries):
+                        kernel.attend_one(query)
+                else:
+                    kernel.attend_block(number * block)
+    return output
+
+
+class _Head:
+    """One head of one sample."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        layer: Attention,
+        views: Sequence[View],
+        mask: View | None,
+        sample: Int,
+        head: Int,
+    ) -> None:
+        self.k, self.layer, self.mask_view = k, layer, mask
+        q, keys, values, _ = views
+        shared = head // k.size(q.shape[1] // maximum(keys.shape[1], 1))
+
+        def start(view: View, head: Int) -> Pointer:
+            return k.pointer(view) + dot([sample, head], k.sizes(view.strides[:2]))
+
+        self.q, self.keys, self.values, self.output = map(
+            start, views, (head, shared, shared, head)
+        )
+        self.q_step, self.key_step, self.value_step, self.output_step = (
+            k.size(view.strides[2]) for view in views
+        )
+        self.mask = None if mask is None else start(mask, head)
+        self.sizes = (keys.shape[2], q.shape[3], values.shape[3])
+        self.queries, self.count, self.depth, self.width = k.sizes((q.shape[2], *self.sizes))
+        self.lanes = Lanes(k.target.lanes, k.target.lanes)
+        if layer.scale is None:
+            self.scale = 1 / k.integer(larger(self.depth, 1)).cast(F32).intrinsic("sqrt")
+        else:
+            self.scale = k.constant(layer.scale, F32)
+
+    def attend_block(self, first: Int) -> None:
+        k, tile, lanes = self.k, self.k.target.tiles[0], self.lanes
+        block, key_block = tile.vectors * lanes.width, _KEY_TILES * tile.rows
+        columns = range(0, block, lanes.width)
+        spare = max(lanes.width, tile.rows)
+        q, output = (k.scratch((size + spare) * block) for size in self.sizes[1:])
+        scores = k.scratch(key_block * block)
+        # Lanes past the last query repeat it, and so compute and store the same result again.
+        queries = [smaller(first + lane, self.queries - 1) for lane in range(block)]
+
+        for column in columns:
+            for d, part in k.vectors(self.depth):
+                rows = [self.q + query * self.q_step for query in queries[column:][: lanes.width]]
+                for row, value in enumerate(_transposed([(r + d).load(part) for r in rows])):
+                    (q + (d + row) * block + column).store(value)
+        for start in k.range(0, self.width * block, lanes.width):
+            (output + start).store(self._splat(0))
+
+        tops = [Variable(self._splat(-math.inf)) for _ in columns]
+        totals = [Variable(self._splat(0)) for _ in columns]
+        visible = self._visible_keys(queries[-1])
+        for start in k.range(0, visible, key_block):
+            count = smaller(visible - start, key_block)
+            for key in k.range(0, count, tile.rows):
+                numbers = [smaller(start + key + row, visible - 1) for row in range(tile.rows)]
+                sums = Sums(k, *tile)
+                sums.multiply([self.keys + n * self.key_step for n in numbers], q, self.depth)
+                sums.store(scores + key * block, block)
+            fades = self._soften(scores, first, start, count, tops, totals)
+            for top, height, real in row_tiles(k, self.width, self.width % tile.rows, tile):
+                sums = Sums(k, height, tile.vectors)
+                for row, column, cell in sums:
+                    old = (output + (top + row) * block + column).load(lanes)
+                    cell.value = old * fades[column // lanes.width]
+                rows = row_starts(self.values + start * self.value_step + top, 1, height, real)
+                sums.multiply(rows, scores, count, step=self.value_step)
+                sums.store(output + top * block, block)
+
+        for column, total in zip(columns, totals, strict=True):
+            factor = self._normaliser(total.value)
+            for d, part in k.vectors(self.width):
+                rows = [output + (d + row) * block + column for row in range(lanes.width)]
+                vectors = _transposed([row.load(lanes) * factor for row in rows])
+                for query, value in zip(queries[column:], vectors, strict=False):
+                    (self.output + query * self.output_step + d).store(value, part)
+
+    def _soften(
+        self,
+        scores: Pointer,
+        first: Int,
+        start: Int,
+        count: Int,
+        tops: Sequence[Variable],
+        totals: Sequence[Variable],
+    ) -> list[Value]:
+        """Turn a block of scores into weights. Return by how much the earlier weights fade."""
+        k, lanes = self.k, self.lanes
+        block, before = len(tops) * lanes.width, [top.value for top in tops]
+        columns = range(0, block, lanes.width)
+        queries = [
+            smaller(k.lane_numbers(lanes.width) + (first + c), self.queries - 1) for c in columns
+        ]
+        for key in k.range(count):
+            for column, top, query in zip(columns, tops, queries, strict=True):
+                place = scores + key * block + column
+                score = self._score(place.load(lanes), query, start + key, lanes)
+                place.store(score)
+                top.value = (score > top.value).select(score, top.value)
+        shifts = [_finite(top.value) for top in tops]
+        fades = [maths.exp(old - shift) for old, shift in zip(before, shifts, strict=True)]
+        for total, fade in zip(totals, fades, strict=True):
+            total.value *= fade
+        for key in k.range(count):
+            for column, total, shift in zip(columns, totals, shifts, strict=True):
+                place = scores + key * block + column
+                weight = maths.exp(place.load(lanes) - shift)
+                place.store(weight)
+                total.value += weight
+        return fades
+
+    def attend_one(self, query: Int) -> None:
+        k, whole = self.k, self.lanes
+        scores, q = k.scratch(self.sizes[0]), self.q + query * self.q_step
+        visible = self._visible_keys(query)
+        top = Variable(k.constant(-math.inf, F32))
+        for key in k.range(visible):
+            total = Variable(self._splat(0))
+            for d, lanes in k.vectors(self.depth):
+                row = self.keys + key * self.key_step
+                total.value = (q + d).load(lanes).fma((row + d).load(lanes), total.value)
+            score = self._score(total.value.fold(Value.__add__), query, key, Lanes(1, 1))
+            (scores + key).store(score)
+            top.value = (score > top.value).select(score, top.value)
+        total = Variable(self._splat(0))
+        for key, lanes in k.vectors(visible):
+            weight = maths.exp((scores + key).load(lanes) - _finite(top.value))
+            (scores + key).store(weight, lanes)
+            total.value += weight if lanes.full else k.mask(lanes).select(weight, 0)
+        factor = self._normaliser(total.value.fold(Value.__add__))
+
+        output = k.scratch(round_up(self.sizes[2], whole.width))
+        for d, _ in k.vectors(self.width):
+            (output + d).store(self._splat(0))
+        for key in k.range(visible):
+            weight, row = (scores + key).load(), self.values + key * self.value_step
+            for d, lanes in k.vectors(self.width):
+                (output + d).store((row + d).load(lanes).fma(weight, (output + d).load(whole)))
+        for d, lanes in k.vectors(self.width):
+            result = (output + d).load(whole) * factor
+            (self.output + query * self.output_step + d).store(result, lanes)
+
+    def _score(self, product: Value, query: Int, key: Int, lanes: Lanes) -> Value:
+        k, layer = self.k, self.layer
+        score = product * self.scale
+        if layer.softcap:
+            score = maths.tanh(score / layer.softcap) * layer.softcap
+        if self.mask is not None and self.mask_view is not None:
+            down, across = self.mask_view.strides[2:]
+            column = self.mask + key * k.size(across)
+            if same(down, 0):
+                score += column.load()
+            else:
+                score += column.gather(k.integer(query * k.size(down)), lanes)
+        if layer.causal != Causality.NONE:
+            score = (k.integer(key) > query + self._ahead).select(-math.inf, score)
+        return score
+
+    @property
+    def _ahead(self) -> Int:
+        return self.count - self.queries if self.layer.causal == Causality.LOWER_RIGHT else 0
+
+    def _visible_keys(self, query: Int) -> Int:
+        if self.layer.causal == Causality.NONE:
+            return self.count
+        return larger(smaller(query + self._ahead + 1, self.count), 0)
+
+    def _normaliser(self, total: Value) -> Value:
+        """One over the weights' sum. With no weight at all, the result is NaN or zero."""
+        excused = self.k.integer(self.count).equals(0) | self.layer.zero_masked_rows
+        return (total.equals(0) & excused).select(0, 1 / total)
+
+    def _splat(self, number: float) -> Value:
+        return self.k.constant(number, F32, self.lanes.width)
+
+
+def _finite(top: Value) -> Value:
+    """What to subtract from scores. While all are -inf, subtracting that would give NaN."""
+    return top.equals(-math.inf).select(0, top)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors transposed, by interleaving its halves once for each halving."""
+    size, half = len(rows), len(rows) // 2
+    zips = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [rows[n].shuffle(order, rows[n + half]) for n in range(half) for order in zips]
+    return rows

@@ -1,0 +1,68 @@
+"""The elementwise work that a kernel does on its sums before it stores them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lamella.backends.cpu.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Value
+from lamella.backends.cpu.render import Scope
+from lamella.backends.cpu.schedule import Kernel
+from lamella.backends.cpu.views import View
+from lamella.formula.expression import Axis, Expression, Load
+from lamella.graph import Shape
+from lamella.sizes import Traced
+
+_GAP = 16  # One cache line.
+
+
+class Fusion(NamedTuple):
+    """The layers that follow a kernel's own: the final element, from its indices and the sum."""
+
+    shape: Shape
+    finish: Callable[[Sequence[Axis], Expression], Expression]
+    must_be_dense: bool = False
+
+    @staticmethod
+    def none(shape: Shape) -> "Fusion":
+        return Fusion(shape, lambda axes, value: value)
+
+
+class Epilogue:
+    """A kernel's output, with columns contiguous, and how to get from a sum to its element.
+
+    `order` lists the output's axes as the kernel sees them, with the columns last. It holds None
+    for an axis of one element that the output lacks.
+    """
+
+    def __init__(self, fusion: Fusion, order: Sequence[int | None], bias: View | None) -> None:
+        own = axes_of(fusion.shape)
+        *self.rows, self.column = (axes_of((1,))[0] if n is None else own[n] for n in order)
+        self._sum = Load(F32, None, own)
+        total = self._sum if bias is None else self._sum + bias.tensor[[self.column][: bias.rank]]
+        self._value = fusion.finish(own, total)
+        # Rows that lie a power of two apart would compete for the same few sets of the cache.
+        columns = self.column.extent
+        aliased = not isinstance(columns, Traced) and columns % 128 == 0 < columns
+        gap = _GAP if aliased and not fusion.must_be_dense else 0
+        layout = [axis for axis in order if axis is not None]
+        self.output = View.dense(fusion.shape, self._value.dtype, layout, gap)
+        self.accesses = Accesses([self._value], Access.of(self.output, own))
+
+    def store(
+        self,
+        k: Kernel,
+        runs: Sequence[Run],
+        positions: Sequence[Int],
+        column: Int,
+        lanes: Lanes,
+        sums: Value,
+    ) -> None:
+        """Finish and store one vector of a row. `runs` cover all of `rows`."""
+        scope = Scope(k, self.accesses).at(runs, positions)
+        scope = scope.along(Run((self.column,), self.column.extent), column, lanes)
+        scope.given({self._sum: sums}).store(self._value)
+
+    @property
+    def unmerged(self) -> list[Run]:
+        """A run for each axis of the rows."""
+        return [Run((axis,), axis.extent) for axis in self.rows]

@@ -1,0 +1,191 @@
+"""Windows that keep channels apart: depthwise convolution and pooling.
+
+A unit of work is a few neighbouring pixels of one row. Channels are the vector axis, and each input
+vector is loaded once for all the pixels whose windows hold it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lamella.backends.cpu.codegen.function import Odometer, Variable, dot
+from lamella.backends.cpu.codegen.operations import instruction_for
+from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Value, larger, smaller
+from lamella.backends.cpu.kernels.epilogue import Epilogue, Fusion
+from lamella.backends.cpu.kernels.formula import arranged, contiguous
+from lamella.backends.cpu.schedule import Kernel, Schedule
+from lamella.backends.cpu.views import View
+from lamella.layers import Pooling
+from lamella.layers.window import WindowAxis, Windowed
+from lamella.sizes import Size, ceil_divide, hint, product
+
+_MOST_TAPS = 7  # Of one row of the window, held in registers beside the pixels' sums.
+
+
+@dataclass
+class _Operation:
+    name: str
+    initial: float
+    combine: Callable[..., Value]  # The total so far, an input and, with weights, the tap's weight.
+    weights: View | None = None  # [*window, channels]
+    counted: Sequence[tuple[Size, Size]] | None = None  # For an average: the places that count.
+
+
+def channels_last(layer: Windowed, rank: int) -> list[int]:
+    batch, channels, spatial = layer.layout.separate(range(rank))
+    return [batch, *spatial, channels]
+
+
+def convolve_depthwise(
+    schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxis], epilogue: Epilogue
+) -> None:
+    taps = weights.permuted([*range(2, weights.rank), 0])
+    taps = arranged(schedule, taps, range(taps.rank))
+    operation = _Operation("depthwise", 0, lambda total, x, weight: x.fma(weight, total), taps)
+    _slide(schedule, operation, x, axes, epilogue)
+
+
+def pool(schedule: Schedule, layer: Pooling, inputs: Sequence[View], fusion: Fusion) -> View:
+    order = channels_last(layer, inputs[0].rank)
+    axes, epilogue = layer.geometry(inputs[0].shape, layer.window), Epilogue(fusion, order, None)
+    if layer.average_share:
+        counted = [layer.counted(axis) for axis in axes]
+        operation = _Operation("average_pooling", 0, Value.__add__, counted=counted)
+    else:
+        maximum = instruction_for("maximum", F32)
+        assert maximum is not None
+        operation = _Operation("max_pooling", -math.inf, maximum)
+    _slide(schedule, operation, contiguous(schedule, inputs[0].permuted(order)), axes, epilogue)
+    return epilogue.output
+
+
+def _slide(
+    schedule: Schedule,
+    operation: _Operation,
+    x: View,
+    axes: Sequence[WindowAxis],
+    epilogue: Epilogue,
+) -> None:
+    *upper, last = axes
+    width = hint(last.output)
+    pixels = min((8, 7, 6, 5, 4), key=lambda count: -(-width // count) * (count + 2))
+    pixels = min(pixels, last.output) or 1 if isinstance(last.output, int) else pixels
+    counts = [x.shape[0], *(axis.output for axis in upper), ceil_divide(last.output, pixels)]
+    with schedule.kernel(operation.name) as k:
+        taps = math.prod(axis.window for axis in axes)
+        start, stop = k.share(product(counts), pixels * (taps + 3) * x.shape[-1] // k.target.lanes)
+        odometer = Odometer(k, k.sizes(counts), start)
+        for _ in k.range(start, stop):
+            *row, number = odometer.digits
+            first = number * pixels
+            left = first * last.stride - k.size(last.pre)
+            right = left + (pixels - 1) * last.stride + (last.window - 1) * last.dilation
+            inside = (
+                (left >= 0) & (right < k.size(last.size)) & (first + pixels <= k.size(last.output))
+            )
+            for interior in k.branches(inside):
+                _Pixels(k, operation, x, axes, row, first, pixels, interior).emit(epilogue)
+            odometer.advance()
+
+
+@dataclass
+class _Pixels:
+    """Neighbouring outputs of one row. In the `interior`, no column needs a bounds check."""
+
+    k: Kernel
+    operation: _Operation
+    x: View
+    axes: Sequence[WindowAxis]
+    row: Sequence[Int]  # The sample, and the position along all spatial axes but the last.
+    first: Value
+    count: int
+    interior: bool
+
+    def emit(self, epilogue: Epilogue) -> None:
+        k, last = self.k, self.axes[-1]
+        ranges = [
+            self._taps_within(axis, position, 0, axis.size)
+            for axis, position in zip(self.axes[:-1], self.row[1:], strict=True)
+        ]
+        scales = [self._scale(self.first + pixel) for pixel in range(self.count)]
+        for channel, lanes in k.vectors(k.size(self.x.shape[-1])):
+            initial = k.constant(self.operation.initial, F32, lanes.width)
+            totals = [Variable(initial) for _ in range(self.count)]
+            for tap in _nested(k, ranges):
+                if last.window <= _MOST_TAPS:
+                    self._add_row(totals, tap, 0, last.window, channel, lanes)
+                else:
+                    for column in k.range(last.window):
+                        self._add_row(totals, tap, column, 1, channel, lanes)
+            for pixel, (total, scale) in enumerate(zip(totals, scales, strict=True)):
+                for _ in k.when(self.interior or self.first + pixel < k.size(last.output)):
+                    value = total.value if scale is None else total.value * scale
+                    place = [*self.row, self.first + pixel]
+                    epilogue.store(k, epilogue.unmerged, place, channel, lanes, value)
+
+    def _add_row(
+        self,
+        totals: Sequence[Variable],
+        tap: Sequence[Int],
+        first_tap: Int,
+        taps: int,
+        channel: Int,
+        lanes: Lanes,
+    ) -> None:
+        """Add `taps` neighbouring taps of one row of the window to every pixel."""
+        k, last, weights = self.k, self.axes[-1], self.operation.weights
+        triples = zip(self.axes, (*self.row[1:], self.first), (*tap, first_tap), strict=True)
+        place = [o * a.stride - k.size(a.pre) + t * a.dilation for a, o, t in triples]
+        line = (
+            k.pointer(self.x) + dot([self.row[0], *place], k.sizes(self.x.strides[:-1])) + channel
+        )
+        factors: list[list[Value]] = [[] for _ in range(taps)]
+        if weights is not None:
+            strides = k.sizes(weights.strides[:-1])
+            start = k.pointer(weights) + dot([*tap, first_tap], strides) + channel
+            factors = [[(start + t * strides[-1]).load(lanes)] for t in range(taps)]
+
+        readers = defaultdict(list)
+        for pixel, total in enumerate(totals):
+            for t in range(taps):
+                readers[pixel * last.stride + t * last.dilation].append((total, factors[t]))
+        for column in sorted(readers):
+            exists = k.integer(place[-1] + column).compare("lt", k.size(last.size), unsigned=True)
+            for _ in k.when(self.interior or exists):
+                value = (line + column * k.size(self.x.strides[-2])).load(lanes)
+                for total, factor in readers[column]:
+                    total.value = self.operation.combine(total.value, value, *factor)
+
+    def _taps_within(self, axis: WindowAxis, output: Int, low: Size, high: Size) -> tuple[Int, Int]:
+        """The range of an output's taps that fall in a range of places."""
+        k = self.k
+        origin = output * axis.stride - k.size(axis.pre)
+        first, stop = (
+            smaller(
+                (larger(k.size(bound) - origin, 0) + axis.dilation - 1) // axis.dilation,
+                axis.window,
+            )
+            for bound in (low, high)
+        )
+        return first, stop
+
+    def _scale(self, column: Int) -> Value | None:
+        """What turns a sum into an average."""
+        if self.operation.counted is None:
+            return None
+        count: Int = 1
+        places = zip(self.axes, (*self.row[1:], column), self.operation.counted, strict=True)
+        for axis, output, bounds in places:
+            first, stop = self._taps_within(axis, output, *bounds)
+            count *= stop - first
+        return 1 / self.k.integer(larger(count, 1)).cast(F32)
+
+
+def _nested(k: Kernel, ranges: Sequence[tuple[Int, Int]]) -> Iterator[tuple[Int, ...]]:
+    if not ranges:
+        yield ()
+        return
+    for index in k.range(*ranges[0]):
+        for rest in _nested(k, ranges[1:]):
+            yield index, *rest

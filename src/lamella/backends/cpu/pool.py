@@ -1,0 +1,83 @@
+"""The process's one pool of worker threads.
+
+The threads and their locks come from the interpreter's portable C layer. They run only generated
+code, so they never hold the GIL and do not delay the interpreter's exit.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lamella.backends.cpu.codegen import machine
+from lamella.backends.cpu.target import host_targets
+from lamella.backends.cpu.threads import LINE, Lane, PoolWord, walker, worker
+from lamella.backends.memory import allocate
+
+_MOST_THREADS = 1024
+_Walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+
+
+class Pool:
+    def __init__(self) -> None:
+        assembler, target = machine.Assembler(), host_targets()[-1]
+        self._code = [machine.load(assembler.assemble(make(target))) for make in (walker, worker)]
+        self._words = allocate((PoolWord.LANES + _MOST_THREADS * LINE) * 8).view(np.uint64)
+        self.address = self._words.ctypes.data
+        self.walk: Callable[[int, int, int, int], int] = _Walk(self._code[0].address)
+        self.reset()
+        # Workers may still be spinning in this code and memory while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def reset(self) -> None:
+        """Start with no workers, as a forked child must."""
+        self._lock, self._words[:] = threading.Lock(), 0
+        self.threads = 1
+        system = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+        yield_core = system["SwitchToThread" if sys.platform == "win32" else "sched_yield"]
+        self._words[PoolWord.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._words[PoolWord.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._words[PoolWord.YIELD] = _address(yield_core)
+
+    def grow(self, threads: int) -> None:
+        """Start workers until, with the caller, there are this many. Fewer would also do."""
+        pointer = ctypes.c_void_p
+        new_lock = _python_function("PyThread_allocate_lock", pointer)
+        acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)
+        start = _python_function("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
+        with self._lock:
+            for number in range(self.threads, threads):
+                lane = self._words[PoolWord.LANES + number * LINE :]
+                lock = new_lock()
+                if not lock or not acquire(lock, 1):
+                    break
+                lane[Lane.LOCK], lane[Lane.NUMBER] = lock, number
+                if start(self._code[1].address, lane.ctypes.data) == -1:
+                    break
+                self._words[PoolWord.WORKERS] = number
+            self.threads = max(self.threads, threads)
+
+
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_pools: list[Pool] = []
+_creating = threading.Lock()
+
+
+def the_pool() -> Pool:
+    with _creating:
+        if not _pools:
+            _pools.append(Pool())
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=_pools[0].reset)
+        return _pools[0]

@@ -1,0 +1,173 @@
+"""The formula renderer: an expression's value at given loop positions, as instructions."""
+
+import copy
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from lamella.backends.cpu.accesses import Access, Accesses, Run, is_unit
+from lamella.backends.cpu.codegen.function import Variable, dot
+from lamella.backends.cpu.codegen.operations import TYPES, instruction_for, power
+from lamella.backends.cpu.codegen.values import F32, F64, SCALAR, Int, Lanes, Pointer, Value
+from lamella.backends.cpu.schedule import Kernel
+from lamella.formula.expression import Apply, Axis, Checked, Expression, Literal, Load, Reduction
+from lamella.formula.operations import identity
+from lamella.sizes import Traced, hint, same
+
+
+def unrenderable(expression: Expression) -> str | None:
+    """What in an expression this renderer has no code for, or None."""
+    for node in expression.walk():
+        if node.dtype not in TYPES:
+            return f"it has no {node.dtype} kernels"
+        if isinstance(node, Apply) and node.operation != "cast":
+            dtype = node.arguments[-1].dtype
+            if instruction_for(node.operation, dtype) is None:
+                return f"it has no kernel for {node.operation} in {dtype}"
+    return None
+
+
+@dataclass
+class Scope:
+    """A place in a loop nest: the axes' positions, and the values computed on the way there.
+
+    Along the `vector` axis, values are vectors of consecutive positions. All others are scalars.
+    """
+
+    k: Kernel
+    accesses: Accesses
+    positions: dict[Axis, Int] = field(default_factory=dict)
+    known: dict[Expression, Value] = field(default_factory=dict)
+    vector: Axis | None = None
+    lanes: Lanes = SCALAR
+
+    def at(self, runs: Iterable[Run], positions: Iterable[Int]) -> "Scope":
+        """The scope inside loops over these runs."""
+        inner = dict(self.positions)
+        for run, position in zip(runs, positions, strict=True):
+            inner |= dict.fromkeys(run.axes, 0) | {run.axes[-1]: position}
+        return replace(self, positions=inner, known=dict(self.known))
+
+    def along(self, run: Run, start: Int, lanes: Lanes) -> "Scope":
+        """The scope inside a vector loop."""
+        return replace(self.at([run], [start]), vector=run.axes[-1], lanes=lanes)
+
+    def given(self, values: Mapping[Expression, Value]) -> "Scope":
+        """The scope in which the kernel itself has computed some nodes."""
+        return replace(self, known=self.known | dict(values))
+
+    def hoist(self) -> "Scope":
+        """Compute now all that no inner loop can change."""
+        for node in self.accesses.nodes:
+            if all(axis in self.positions or is_unit(axis) for axis in node.axes):
+                self.value(node)
+        return self
+
+    def store(self, expression: Expression) -> None:
+        assert self.accesses.store is not None
+        self.hoist()._address(self.accesses.store).store(self.value(expression), self.lanes)
+
+    def value(self, node: Expression) -> Value:
+        if node not in self.known:
+            self.known[node] = self._compute(node)
+        return self.known[node]
+
+    def _compute(self, node: Expression) -> Value:
+        match node:
+            case Literal(value=Traced() as size):
+                return self.k.integer(self.k.size(size))
+            case Literal(value=int() | float() as number):
+                return self.k.constant(number, node.dtype)
+            case Axis():
+                position = self.k.integer(self.positions.get(node, 0))
+                return position + self.k.lane_numbers(
+                    self.lanes.width if node is self.vector else 1
+                )
+            case Load():
+                return self._load(self.accesses.loads[node])
+            case Checked():
+                return self._check(self.value(node.index), self.value(node.extent))
+            case Reduction():
+                return self._reduce(node)
+        assert isinstance(node, Apply)
+        operands = [self.value(argument) for argument in node.arguments]
+        match node:
+            case Apply(operation="cast"):
+                return operands[0].cast(node.dtype)
+            case Apply(operation="power", arguments=(_, Literal(value=float() as exponent))):
+                if (cheap := power(operands[0], exponent)) is not None:
+                    return cheap
+        instruction = instruction_for(node.operation, operands[-1].dtype)
+        assert instruction is not None
+        return instruction(*operands)
+
+    def _address(self, access: Access) -> Pointer:
+        """Where an access starts, leaving out the computed terms that differ between lanes."""
+        k = self.k
+        axes = [axis for axis in self.positions if axis in access.strides]
+        address = k.pointer(access.view)
+        for axis in axes:
+            address += dot([self.positions[axis]], [k.size(access.strides[axis])])
+        for index, stride in access.computed:
+            if self.value(index).width == 1:
+                address += self.value(index) * k.size(stride)
+        return address
+
+    def _load(self, access: Access) -> Value:
+        k, address = self.k, self._address(access)
+        stride = 0 if self.vector is None else access.strides.get(self.vector, 0)
+        computed = [(self.value(index), k.size(step)) for index, step in access.computed]
+        scattered = [index * step for index, step in computed if index.width > 1]
+        if self.lanes.width == 1 or (not scattered and same(stride, 0)):
+            return address.load()
+        if not scattered and same(stride, 1):
+            return address.load(self.lanes)
+        offsets = sum(scattered, k.lane_numbers(self.lanes.width) * k.size(stride))
+        return address.gather(offsets, self.lanes)
+
+    def _check(self, index: Value, extent: Value) -> Value:
+        wrapped = (index < 0).select(index + extent, index)
+        outside = wrapped.compare("ge", extent, unsigned=True)
+        wrong = outside & self.k.mask(self.lanes) if outside.width > 1 else outside
+        for _ in self.k.when(wrong.fold(operator.or_)):
+            culprit = wrong.select(index, 0).fold(lambda a, b: a.equals(0).select(b, a))
+            self.k.fail(culprit, extent)
+        return outside.select(0, wrapped)
+
+    def _reduce(self, node: Reduction) -> Value:
+        """Reduce in each lane if the result is a vector, and otherwise across the lanes."""
+        k, accesses = self.k, self.accesses
+        runs = accesses.runs(accesses.slowest_first(node.over))
+        per_lane = self.vector in node.axes
+        across = not per_lane and bool(runs) and hint(runs[-1].extent) >= k.target.lanes // 2
+        width = self.lanes.width if per_lane else k.target.lanes if across else 1
+        # Long float sums would lose their last terms, and doubles cost little in a chain of adds.
+        dtype = F64 if node.dtype == F32 and node.operation == "add" else node.dtype
+        neutral = k.constant(identity(node.operation, dtype), dtype, width)
+        combine = instruction_for(node.operation, dtype)
+        assert combine is not None
+        total = Variable(neutral)
+
+        def nest(scope: Scope, inner: Sequence[Run]) -> None:
+            if not inner:
+                term = scope.hoist().value(node.body).cast(dtype)
+                if across and not scope.lanes.full:
+                    term = k.mask(scope.lanes).select(term, neutral)
+                total.value = combine(total.value, term)
+            elif across and len(inner) == 1:
+                for start, lanes in k.vectors(k.size(inner[0].extent)):
+                    nest(scope.along(inner[0], start, lanes), ())
+            else:
+                for position in k.range(k.size(inner[0].extent)):
+                    nest(scope.at(inner[:1], [position]), inner[1:])
+
+        nest(self._only(node, per_lane), runs)
+        return (total.value if per_lane else total.value.fold(combine)).cast(node.dtype)
+
+    def _only(self, node: Reduction, per_lane: bool) -> "Scope":
+        """The scope for computing a reduction's body, and nothing that comes after it."""
+        body = set(node.body.walk())
+        accesses = copy.copy(self.accesses)
+        accesses.nodes = [other for other in accesses.nodes if other in body]
+        vector, lanes = (self.vector, self.lanes) if per_lane else (None, SCALAR)
+        return Scope(self.k, accesses, self.positions, dict(self.known), vector, lanes)
