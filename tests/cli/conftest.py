@@ -16,6 +16,7 @@ MODELS = {
         { pooled = GlobalAveragePool(image) scores = Flatten(pooled) }""",
     "subtract": "(float[n, m] a, float[n, m] b) => (float[n, m] file) { file = Sub(a, b) }",
     "relu": "(float[n, c, h, w] x) => (float[n, c, h, w] y) { y = Relu(x) }",
+    "square": "(float[1, 3, h, w] x) => (float[1, 3, h, w] y) { y = MatMul(x, x) }",
     "unknown": "(float[1] x) => (float[1] y) { y = vendor.Mystery(x) }",
 }
 

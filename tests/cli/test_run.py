@@ -105,6 +105,7 @@ def test_a_failed_save_leaves_the_old_file(lamella, folder, monkeypatch):
         ("colours.onnx green.png --backends abacus", "abacus"),
         ("colours.onnx green.png -o green.png", "ends in .npz"),
         ("colours.onnx green.png -o absent/out.npz", "no folder absent"),
+        ("square.onnx green.png", "set them with --size"),
         ("relu.onnx green.png --top 3", "[batch, classes]"),
         ("relu.onnx green.png blue.png -o out.npz", "different shapes"),
         ("subtract.onnx a.npy b.npy", "say which input a.npy is for"),

@@ -84,7 +84,7 @@ def run(
         files = InputFiles(inputs or [], engine.inputs, preparation)
         if not inputs and not all(spec.optional for spec in engine.inputs):
             raise InputError(f"give a picture, .npy or .npz file for {files.describe()}")
-        results = ((name, engine.run(arrays)) for name, arrays in files.runs())
+        results = ((name, _run_once(engine, arrays, files)) for name, arrays in files.runs())
         progress("first run", 0, 1)  # It compiles the layers whose sizes depend on data.
         first = next(results)
     elapsed = time.perf_counter() - began
@@ -104,6 +104,23 @@ def run(
         note(f"saved {save}")
     _note_pictures(files)
     note(f"first result after {duration(elapsed)}, compiling included")
+
+
+def _run_once(
+    engine: lamella.Engine, arrays: dict[str, Array], files: InputFiles
+) -> dict[str, Any]:
+    try:
+        return engine.run(arrays)
+    except InputError as error:
+        # Many models leave their sizes open, but work only at multiples of their total stride.
+        for name, picture in files.picture_inputs.items():
+            declared = files.specs[name].shape
+            if declared is None or not all(isinstance(size, int) for size in declared[1:]):
+                raise InputError(
+                    f"{error}\nThe picture went in as {list(picture.shape)}. If the model needs "
+                    "other sizes, such as multiples of 32, set them with --size HxW."
+                ) from None
+        raise
 
 
 def _picture_size(text: str) -> tuple[int, int]:
