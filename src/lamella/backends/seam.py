@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
 
 from lamella.graph import Layer, Network
@@ -25,11 +26,20 @@ class StepTime(NamedTuple):
     operations: int
 
 
+class Precision(StrEnum):
+    """How a back end may hold and multiply the values that the model declares as float32."""
+
+    FP32 = "fp32"
+    BF16 = "bf16"  # Products of bfloat16 operands, summed in float32.
+    FP16 = "fp16"  # Weights and activations stored as halves, and sums in float32.
+
+
 @dataclass(frozen=True)
 class Settings:
     threads: int
     fusion: bool = True
     winograd: bool = True
+    precision: Precision = Precision.FP32
 
 
 class BoundProgram(ABC):

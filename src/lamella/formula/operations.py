@@ -43,9 +43,14 @@ def _power(a: NDArray[Any], b: NDArray[Any]) -> Any:
     return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
 
 
-def _erf(x: NDArray[Any]) -> Any:
-    values = map(math.erf, x.astype(np.float64).ravel().tolist())
-    return np.fromiter(values, np.float64, x.size).reshape(x.shape)
+def _each(function: Callable[[float], float]) -> Callable[[NDArray[Any]], Any]:
+    """A function that NumPy lacks, applied to each element."""
+
+    def apply(x: NDArray[Any]) -> Any:
+        values = map(function, x.astype(np.float64).ravel().tolist())
+        return np.fromiter(values, np.float64, x.size).reshape(x.shape)
+
+    return apply
 
 
 OPERATIONS = {
@@ -70,7 +75,8 @@ OPERATIONS = {
     "expm1": Operation(np.expm1, 1, "f"),
     "log": Operation(np.log, 1, "f"),
     "log1p": Operation(np.log1p, 1, "f"),
-    "erf": Operation(_erf, 1, "f"),
+    "erf": Operation(_each(math.erf), 1, "f"),
+    "erfc": Operation(_each(math.erfc), 1, "f"),
     "sin": Operation(np.sin, 1, "f"),
     "cos": Operation(np.cos, 1, "f"),
     "tan": Operation(np.tan, 1, "f"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lamella.errors import InputError, ModelError
 from lamella.graph.description import Array, Kind, TensorDescription, ValueNeeded
 from lamella.graph.evaluate import ControlFlow, blamed_on, describe_layer, run_layer
 from lamella.graph.layer import Layer, OutputSlot
@@ -29,9 +30,14 @@ class Specialised:
     wanted: set[int]
 
 
-def specialise(network: Network, inputs: Sequence[TensorDescription]) -> Specialised:
-    """Run the shape rules once, in order. Branches that the inputs decide are inlined."""
-    walk = _Walk()
+def specialise(
+    network: Network, inputs: Sequence[TensorDescription], trace: Trace | None = None
+) -> Specialised:
+    """Run the shape rules once, in order. Branches that the inputs decide are inlined.
+
+    A rule that fails after comparing sizes of the `trace` raises InputError, not ModelError.
+    """
+    walk = _Walk(trace or Trace())
     given = [walk.add_input(*entry) for entry in zip(network.inputs, inputs, strict=True)]
     for output, tensor in zip(network.outputs, walk.inline(network, given), strict=True):
         walk.result.network.add_clone(output, [tensor])
@@ -67,7 +73,8 @@ def fold(
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
         self.result = Specialised(Network(), set(), set())
         self.inputs: list[OutputSlot] = []
         # For each short tensor that would be known if some inputs' values were: those inputs.
@@ -105,11 +112,16 @@ class _Walk:
                     return self.inline(body, sources[1:])
             except ValueNeeded as needed:
                 self._want(sources, needed)
+        comparisons = self.trace.comparisons
         try:
             outputs = describe_layer(layer, ready)
         except ValueNeeded as needed:
             self._want(sources, needed)
             return self._defer(layer, sources)
+        except ModelError as error:
+            if self.trace.comparisons == comparisons:
+                raise
+            raise InputError(f"the input sizes do not fit the model: {error}") from None
 
         plainer = layer.settle(ready)
         if plainer is not None:

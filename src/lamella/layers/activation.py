@@ -64,7 +64,7 @@ _DEFINITIONS = {
     "scaled_tanh": _Definition(lambda x, a, b: a * f.tanh(b * x), 1.0, 1.0),
     "silu": _Definition(lambda x, a, b: x / (1 + f.exp(-a * x))),
     "hard_swish": _Definition(lambda x, a, b: x * f.clip(x * (1 / 6) + 0.5, 0, 1)),
-    "gelu": _Definition(lambda x, a, b: x * (0.5 * f.erf(x * math.sqrt(0.5)) + 0.5)),
+    "gelu": _Definition(lambda x, a, b: 0.5 * x * apply("erfc", x * -math.sqrt(0.5))),
     "gelu_tanh": _Definition(_gelu_tanh),
     "elu": _Definition(lambda x, a, b: _elu(x, a, x)),
     "selu": _Definition(lambda x, a, b: b * _elu(x, a, x), 1.6732632423543772, 1.0507009873554805),

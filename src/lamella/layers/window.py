@@ -70,6 +70,11 @@ class Windowed(Layer):
     padding_mode: PaddingMode = PaddingMode.EXPLICIT_ROUND_DOWN
     layout: Layout = Layout.NCHW
 
+    def channels_last(self, rank: int) -> list[int]:
+        """The data's axes as batch, space and channels."""
+        batch, channels, spatial = self.layout.separate(range(rank))
+        return [batch, *spatial, channels]
+
     def geometry(self, shape: Shape, window: PerAxis) -> list[WindowAxis]:
         """The window's place along each spatial axis of an input of this shape."""
         require(len(shape) >= 3, "the input needs a batch, a channel and a spatial axis")

@@ -116,10 +116,13 @@ def _first_plan(stage: Stage, specs: Sequence[TensorSpec]) -> Plan | None:
     for guess in _GUESSES:
         try:
             return stage.plan(list(_guess(specs, *guess)), trial=True)
-        except (ModelError, InputError) as error:
+        except InputError:
+            continue
+        except ModelError as error:
             complaints.append(error)
-    # The same complaint at unrelated sizes is not about the sizes. Any other waits for a real run.
-    if len({str(error.__context__ or error) for error in complaints}) == 1:
+    # A guess may have led to a wrong branch or rank, but unrelated ones would not fail alike.
+    causes = {str(error.__context__ or error) for error in complaints}
+    if len(complaints) == len(_GUESSES) and len(causes) == 1:
         raise complaints[0]
     return None
 

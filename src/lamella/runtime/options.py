@@ -4,24 +4,17 @@ import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 
 import numpy as np
 
-from lamella.backends import Backend, Settings
-from lamella.errors import BackendError, InputError, UnsupportedError
+from lamella.backends import Backend, Precision, Settings
+from lamella.errors import BackendError, InputError
 
 _BACKENDS = {
     "cpu": ("lamella.backends.cpu.backend", "Cpu"),
     "reference": ("lamella.backends.reference", "Reference"),
 }
 _MOST_THREADS = 1024
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    BF16 = "bf16"
-    FP16 = "fp16"
 
 
 @dataclass(frozen=True)
@@ -37,8 +30,6 @@ class Options:
     def __post_init__(self) -> None:
         if self.precision not in list(Precision):
             raise InputError(f"precision is {self.precision!r}; choose from {', '.join(Precision)}")
-        if self.precision != Precision.FP32:
-            raise UnsupportedError(f"precision {self.precision} is not supported; use fp32")
         whole = isinstance(self.threads, int | np.integer)
         if self.threads is not None and not (whole and 1 <= self.threads <= _MOST_THREADS):
             raise InputError(
@@ -47,7 +38,8 @@ class Options:
             )
 
     def settings(self) -> Settings:
-        return Settings(int(self.threads or usable_cores()), bool(self.fusion), bool(self.winograd))
+        threads = int(self.threads or usable_cores())
+        return Settings(threads, bool(self.fusion), bool(self.winograd), Precision(self.precision))
 
     def start_backends(self) -> Sequence[Backend]:
         if not self.backends:

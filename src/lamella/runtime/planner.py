@@ -91,7 +91,7 @@ def make_plan(
     specs = [edge.spec for edge in network.inputs]
     while True:
         trace = Trace(trial=trial)
-        special = specialise(network, trace_inputs(trace, inputs, specs, wanted))
+        special = specialise(network, trace_inputs(trace, inputs, specs, wanted), trace)
         if special.wanted <= wanted.keys():
             break
         if any(inputs[index].value is None for index in special.wanted):

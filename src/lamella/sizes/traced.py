@@ -31,6 +31,7 @@ class Trace:
     def __init__(self, *, trial: bool = False) -> None:
         self.trial = trial
         self.variable_count = 0
+        self.comparisons = 0  # Those whose outcome the variables' values decided.
         self.nodes: list[Traced] = []
         self.guards: dict[tuple[int, str, bool], Guard] = {}
         self.equalities: list[tuple[Size, Size]] = []
@@ -51,7 +52,8 @@ class Trace:
             self.nodes.append(self._shared[key])
         return self._shared[key]
 
-    def guard(self, size: Traced, comparison: str, outcome: bool) -> bool:
+    def guard(self, size: Traced, comparison: str, outcome: bool, *, assumed: bool = False) -> bool:
+        self.comparisons += not assumed
         self.guards.setdefault((size.index, comparison, outcome), Guard(size, comparison, outcome))
         return outcome
 
@@ -309,7 +311,8 @@ def _equal(a: Size, b: Size, *, assume: bool) -> bool:
     if difference.bounds[0] > 0 or difference.bounds[1] < 0:
         return False
     trace = difference.trace
-    equal = difference.value == 0 or (assume and trace.trial)
+    assumed = assume and trace.trial
+    equal = assumed or difference.value == 0
     if equal and (difference.index, "==", True) not in trace.guards:
         trace.equalities.append((a, b))
-    return trace.guard(difference, "==", equal)
+    return trace.guard(difference, "==", equal, assumed=assumed)

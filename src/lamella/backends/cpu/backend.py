@@ -5,13 +5,13 @@ from lamella.backends import Backend, Program, Settings
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.operations import TYPES
 from lamella.backends.cpu.codegen.values import F32
-from lamella.backends.cpu.fusion import elements_of
-from lamella.backends.cpu.lowering import Lowering
+from lamella.backends.cpu.lowering import CpuLowering
 from lamella.backends.cpu.program import CpuProgram
 from lamella.backends.cpu.render import unrenderable
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.cpu.target import Target, host_target
 from lamella.backends.seam import Progress
+from lamella.backends.strided.fusion import elements_of
 from lamella.errors import BackendError
 from lamella.graph import Kind, Layer, Network
 from lamella.layers.reshaping import Reshaping
@@ -65,7 +65,7 @@ class Cpu(Backend):
         progress("packing weights", 0, 1)
         decompose(network)
         schedule = Schedule(self.target, settings)
-        lowered = Lowering(network, schedule)
+        lowered = CpuLowering(schedule).lower(network, fusion=settings.fusion)
         return CpuProgram(schedule, lowered.inputs, lowered.outputs, progress)
 
     def fingerprint(self) -> str:

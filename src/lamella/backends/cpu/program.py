@@ -12,9 +12,9 @@ from lamella.backends.cpu.codegen import machine
 from lamella.backends.cpu.pool import the_pool
 from lamella.backends.cpu.schedule import Failure, Schedule, packed_weights
 from lamella.backends.cpu.threads import Address, Entry
-from lamella.backends.cpu.views import Buffer, View
 from lamella.backends.memory import Lifetime, allocate, plan_arena
 from lamella.backends.seam import Progress
+from lamella.backends.strided.views import Buffer, View
 from lamella.errors import InputError
 from lamella.formula.evaluate import out_of_range
 from lamella.graph import Array

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lamella.backends.cpu.accesses import Access, Accesses, Run, is_unit
 from lamella.backends.cpu.codegen.function import Variable, dot
 from lamella.backends.cpu.codegen.operations import TYPES, instruction_for, power
 from lamella.backends.cpu.codegen.values import F32, F64, SCALAR, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.schedule import Kernel
+from lamella.backends.strided.accesses import Access, Accesses, Run, is_unit
 from lamella.formula.expression import Apply, Axis, Checked, Expression, Literal, Load, Reduction
 from lamella.formula.operations import identity
 from lamella.sizes import Traced, hint, same
@@ -65,7 +65,7 @@ class Scope:
 
     def store(self, expression: Expression) -> None:
         assert self.accesses.store is not None
-        self.hoist()._address(self.accesses.store).store(self.value(expression), self.lanes)
+        self.hoist().address(self.accesses.store).store(self.value(expression), self.lanes)
 
     def value(self, node: Expression) -> Value:
         if node not in self.known:
@@ -101,7 +101,7 @@ class Scope:
         assert instruction is not None
         return instruction(*operands)
 
-    def _address(self, access: Access) -> Pointer:
+    def address(self, access: Access) -> Pointer:
         """Where an access starts, leaving out the computed terms that differ between lanes."""
         k = self.k
         axes = [axis for axis in self.positions if axis in access.strides]
@@ -114,7 +114,7 @@ class Scope:
         return address
 
     def _load(self, access: Access) -> Value:
-        k, address = self.k, self._address(access)
+        k, address = self.k, self.address(access)
         stride = 0 if self.vector is None else access.strides.get(self.vector, 0)
         computed = [(self.value(index), k.size(step)) for index, step in access.computed]
         scattered = [index * step for index, step in computed if index.width > 1]

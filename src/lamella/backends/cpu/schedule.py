@@ -14,8 +14,8 @@ from lamella.backends import Settings
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.codegen.values import ADDRESS, F32, I64, Int, Pointer, Value, smaller
 from lamella.backends.cpu.target import Target
-from lamella.backends.cpu.views import Buffer, View
 from lamella.backends.memory import ALIGNMENT, HUGE_PAGE, allocate
+from lamella.backends.strided.views import Buffer, View
 from lamella.graph import Array, DType, Shape
 from lamella.sizes import Size, Traced, ceil_divide, maximum, round_up
 
@@ -108,14 +108,21 @@ class Schedule:
     def __init__(self, target: Target, settings: Settings) -> None:
         self.target, self.settings = target, settings
         self.steps: list[ScheduledStep] = []
-        self.layers: tuple[str, ...] = ()  # The model's layers that the next steps stand for.
+        self.begin((), 0)
         self._room: Array = np.empty(0, np.uint8)
+
+    def begin(self, layers: tuple[str, ...], operations: Size) -> None:
+        """The next steps stand for these layers of the model, and the last does this arithmetic."""
+        self._layers, self._operations, self._first = layers, operations, len(self.steps)
 
     @contextmanager
     def kernel(self, name: str) -> Iterator[Kernel]:
         kernel = Kernel(self.target, self.settings.threads)
         yield kernel
-        self.steps.append(ScheduledStep(f"{name}.{self.target.name}", kernel, self.layers))
+        if len(self.steps) > self._first:
+            self.steps[-1].operations = 0
+        name = f"{name}.{self.target.name}"
+        self.steps.append(ScheduledStep(name, kernel, self._layers, self._operations))
 
     def weights(self, key: Any, array: Array) -> View:
         """A view of a constant as it is."""

@@ -22,9 +22,8 @@ from lamella.backends.cpu.codegen.values import (
 )
 from lamella.backends.cpu.target import Target
 
-LINE = (
-    16  # Words between what different threads write: two cache lines, which are fetched in pairs.
-)
+# Words between what different threads write: two cache lines, which are fetched in pairs.
+LINE = 16
 
 
 class PoolWord(IntEnum):

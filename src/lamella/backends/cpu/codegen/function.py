@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 from lamella.backends.cpu.codegen.values import (
     ADDRESS,
-    BOOL,
     I32,
     I64,
     Int,
@@ -26,30 +25,37 @@ from lamella.graph import DType
 
 
 class Variable:
-    """A value that loops and branches may change. LLVM keeps it in a register."""
+    """A value that loops and branches may change. LLVM keeps it in a register.
+
+    Its stack slot is read and written only at the edges of blocks, which halves a kernel's text.
+    """
 
     def __init__(self, initial: Value) -> None:
         self._code, self._dtype, self._width = initial.code, initial.dtype, initial.width
         with self._code.at_entry():
-            self._slot = self._code.value(f"alloca {initial.type}", ADDRESS)
+            self.slot = self._code.value(f"alloca {initial.type}", ADDRESS)
         self.value = initial
 
     @property
     def value(self) -> Value:
-        load = f"load {type_name(self._dtype, self._width)}, {self._slot}"
+        current = self._code.assigned.get(self)
+        if current is not None:
+            return current
+        load = f"load {type_name(self._dtype, self._width)}, {self.slot}"
         return self._code.value(load, self._dtype, self._width)
 
     @value.setter
     def value(self, value: Operand) -> None:
         if not isinstance(value, Value):
             value = self._code.constant(value, self._dtype)
-        self._code.emit(f"store {value.spread(self._width)}, {self._slot}")
+        self._code.assigned[self] = value.spread(self._width)
 
 
 class Function:
     def __init__(self, target: Target, parameters: Sequence[DType], result: str = "void") -> None:
         self.target, self._result = target, result
         self.parameters = [Value(self, f"%p{n}", dtype) for n, dtype in enumerate(parameters)]
+        self.assigned: dict[Variable, Value] = {}  # In the block that is being written.
         self._declarations: dict[str, str] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -99,6 +105,8 @@ class Function:
 
     def vector(self, elements: Sequence[Value], width: int) -> Value:
         """A vector that starts with these scalars, and is zero after them."""
+        if width == 1:
+            return elements[0]
         result = Value(self, "zeroinitializer", elements[0].dtype, width)
         for lane, element in enumerate(elements):
             result = self.value(
@@ -134,12 +142,12 @@ class Function:
         if not isinstance(condition, Value):
             yield bool(condition)
             return
-        yes, no, after = self._labels(3)
-        self.emit(f"br {condition}, label %{yes}, label %{no}")
+        yes, no, after = self.labels(3)
+        self.end_block(f"br {condition}, label %{yes}, label %{no}")
         for outcome, label in ((True, yes), (False, no)):
             self.emit(f"{label}:")
             yield outcome
-            self.emit(f"br label %{after}")
+            self.end_block(f"br label %{after}")
         self.emit(f"{after}:")
 
     def range(self, start: Int, stop: Int | None = None, step: int = 1) -> Iterator[Int]:
@@ -155,7 +163,7 @@ class Function:
                 leave.unless(index.value < stop)
 
     def blocks(self, count: Int, size: int) -> Iterator[tuple[Int, Int]]:
-        """Cut a range into blocks of `size` and a last, shorter one. Yield each start and length."""
+        """Cut a range into blocks of `size` and a shorter one. Yield each start and length."""
         rest = count % size
         for start in self.range(0, count - rest, size):
             yield start, size
@@ -180,16 +188,21 @@ class Function:
 
     def forever(self) -> Iterator["Exit"]:
         """A loop that ends only through the exit that it yields."""
-        top, after = self._labels(2)
-        self.emit(f"br label %{top}\n{top}:")
+        top, after = self.labels(2)
+        self.end_block(f"br label %{top}\n{top}:")
         yield Exit(self, after)
-        self.emit(f"br label %{top}\n{after}:")
+        self.end_block(f"br label %{top}\n{after}:")
 
     def finish(self, result: Int) -> None:
         """Return from a function that has an integer result."""
-        self.emit(f"ret {self.integer(result)}\n{self._labels(1)[0]}:")
+        self.end_block(f"ret {self.integer(result)}\n{self.labels(1)[0]}:")
 
-    def _labels(self, count: int) -> list[str]:
+    def end_block(self, jump: str) -> None:
+        self._lines += (f"store {value}, {x.slot}" for x, value in self.assigned.items())
+        self._lines.append(jump)
+        self.assigned.clear()
+
+    def labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
 
 
@@ -200,11 +213,8 @@ class Exit:
         self._code, self._label = code, label
 
     def unless(self, condition: Value) -> None:
-        (onward,) = self._code._labels(1)
-        self._code.emit(f"br {condition}, label %{onward}, label %{self._label}\n{onward}:")
-
-    def now(self) -> None:
-        self.unless(self._code.constant(False, BOOL))
+        (onward,) = self._code.labels(1)
+        self._code.end_block(f"br {condition}, label %{onward}, label %{self._label}\n{onward}:")
 
 
 class Odometer:

@@ -12,6 +12,9 @@ from lamella.backends.cpu.target import Target
 
 _SHELF = "kernels"
 _SHELF_BYTES = 256 << 20
+# The loader reserves memory by section, and forgets the table through which code calls the C
+# library. This unused data makes it reserve a page, which the table then fits into.
+_ROOM = "\n@room = internal global [8 x i8] zeroinitializer"
 _lock = threading.RLock()
 
 
@@ -89,7 +92,7 @@ def _compile(text: str, target: Target) -> bytes:
 def _optimised(text: str, machine: Any) -> Any:
     # The generators have done the unrolling and vectorising, so few passes are worth their time.
     llvm = _llvm()
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text + _ROOM)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()

@@ -1,6 +1,7 @@
 """Elementary functions on float32 vectors. NaN and the infinities behave as in NumPy.
 
 Largest errors, in units of the last place: exp 2, expm1 4, log 3, log1p 4, tanh 6, erf 7.
+erfc is within 2e-6, and within a thousandth of its value while that is over 1e-5.
 exp gives zero below 2^-125, and all count denormal arguments as zero. The polynomials and
 ratios are minimax fits of the relative error.
 """
@@ -24,6 +25,18 @@ _TANH = (
 _ERF = (
     (1.12837914, 0.19354651, 0.053101937, 0.00388340529, 0.000284567166, 1.98677037e-06),
     (1.0, 0.504858684, 0.115350598, 0.0152073749, 0.00118558573, 3.74201155e-05),
+)
+# erfc(x) ^ (-1/16) for x >= 0.
+_ERFC = (
+    1.0,
+    0.0705237512,
+    0.0422744179,
+    0.00929544596,
+    0.000124555219,
+    0.000273902697,
+    6.71475041e-05,
+    -1.48200901e-05,
+    2.75504331e-06,
 )
 
 
@@ -65,6 +78,14 @@ def tanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     return _saturating_ratio(x, 4.0, *_ERF)
+
+
+def erfc(x: Value) -> Value:
+    power = _polynomial(x.intrinsic("fabs"), _ERFC)
+    for _ in range(4):
+        power *= power
+    tail = 1 / power
+    return (x < 0).select(2 - tail, tail)
 
 
 def clamp(x: Value, low: float, high: float) -> Value:

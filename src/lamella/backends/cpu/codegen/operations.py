@@ -126,4 +126,5 @@ _FLOAT32: dict[str, Instruction] = {
     "log1p": maths.log1p,
     "tanh": maths.tanh,
     "erf": maths.erf,
+    "erfc": maths.erfc,
 }

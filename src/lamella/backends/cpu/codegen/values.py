@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -33,12 +34,14 @@ class Lanes(NamedTuple):
 SCALAR = Lanes(1, 1)
 
 
+@functools.cache
 def type_name(dtype: DType, width: int = 1) -> str:
     names = {BOOL: "i1", F32: "float", F64: "double", ADDRESS: "ptr"}
     element = names.get(dtype, f"i{dtype.itemsize * 8}")
     return element if width == 1 else f"<{width} x {element}>"
 
 
+@functools.cache
 def suffix(dtype: DType, width: int = 1) -> str:
     """A type as the names of intrinsics spell it."""
     element = f"f{dtype.itemsize * 8}" if dtype.kind == "f" else type_name(dtype)
@@ -263,14 +266,18 @@ class Pointer(NamedTuple):
             value = value if active == width else value.shuffle(range(active))
             code.emit(f"store {value}, {self._aligned}")
 
+    def settled(self) -> Pointer:
+        """The same address, with its history hidden, so that LLVM spends no time analysing it."""
+        return Pointer(self.address._like(f"freeze {self.address}"), self.dtype)
+
     def follow(self, dtype: DType) -> Pointer:
         """The pointer that is stored here."""
         return Pointer(Pointer(self.address, ADDRESS).load(), dtype)
 
-    def prefetch(self) -> None:
-        """Ask for this address's line in the level-2 cache. Any address is harmless."""
+    def prefetch(self, *, nearest: bool = False) -> None:
+        """Ask for this line in the level-2 cache, or the nearest. Any address is harmless."""
         code = self.address.code
-        operands = [self.address, *(code.constant(number, I32) for number in (0, 2, 1))]
+        operands = [self.address, *(code.constant(n, I32) for n in (0, 2 + nearest, 1))]
         code.emit(code.call_text("llvm.prefetch.p0", "void", operands))
 
     def _masked_load(self, how: str, lanes: Lanes) -> Value:

@@ -15,7 +15,7 @@ from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value,
 from lamella.backends.cpu.kernels.formula import contiguous
 from lamella.backends.cpu.kernels.tile import Sums, row_starts, row_tiles
 from lamella.backends.cpu.schedule import Kernel, Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.views import View
 from lamella.layers.attention import Attention, Causality
 from lamella.sizes import ceil_divide, maximum, product, round_up, same
 

@@ -16,7 +16,7 @@ from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.tile import Prefetcher, Sums, choose_tile, pack, row_tiles
 from lamella.backends.cpu.schedule import LEAST_CYCLES, TASKS_PER_THREAD, Kernel, Schedule
 from lamella.backends.cpu.target import Tile
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.views import View
 from lamella.layers.window import WindowAxis
 from lamella.sizes import Size, ceil_divide, hint, maximum, minimum, product, round_up, same
 
@@ -85,11 +85,13 @@ class _Generator:
         self.panel_size = self.taps * product(span.extent for span in self.depth) * self.width
         self.groups, self.group_panels = packed.shape[len(problem.batch) :][:2]
         self.columns = problem.weights.shape[-1]
+        self.output_runs = epilogue.accesses.runs(epilogue.rows[len(problem.batch) :])
+        self.runs = [*epilogue.unmerged[: len(problem.batch)], *self.output_runs]
         self.table = k.scratch(self.taps * tile.rows, ADDRESS)
         self.spill = k.local(tile.rows * self.width, F32)
 
     def emit(self) -> None:
-        """A task multiplies a block of rows by a block of panels that stays in the level-2 cache."""
+        """A task multiplies a block of rows by a block of panels that fits the level-2 cache."""
         k, problem, tile = self.k, self.problem, self.tile
         panels = self.groups * self.group_panels
         row_block, panel_block = self._block_sizes(panels)
@@ -118,6 +120,12 @@ class _Generator:
                 if not same(self.groups, 1):
                     group, number = unravel(panel, k.sizes([self.groups, self.group_panels]))
                     column = number * self.width
+                if height == tile.rows and len(self.output_runs) == 1:
+                    for row, line in itertools.product(range(height), range(0, self.width, 16)):
+                        place = [*batch, first_row + offset + row]
+                        self.epilogue.prefetch(
+                            k, self.runs, place, group * k.size(self.columns) + column + line
+                        )
                 sums = Sums(k, height, tile.vectors)
                 for rows, passed in self._runs(
                     starts, height, group * k.size(problem.group_stride)
@@ -128,14 +136,14 @@ class _Generator:
                 self._finish(sums, batch, first_row + offset, count, group, column)
 
     def _block_sizes(self, panels: Size) -> tuple[Size, Size]:
-        """Rows and panels in a task. Large weights are divided between threads, small ones shared."""
+        """Rows and panels in a task. Threads divide large weights, and share small ones."""
         k, tile = self.k, self.tile
         batches = maximum(product(span.extent for span in self.problem.batch), 1)
         cycles = self.rows * panels * self.panel_size // (2 * k.target.lanes)
         tasks = ceil_divide(k.threads * TASKS_PER_THREAD, batches)
         tasks = maximum(minimum(tasks, cycles // LEAST_CYCLES), 1)
         # This block and the next, which is being fetched, share the cache with the rows.
-        fitting = k.target.cache_bytes // 4 // maximum(self.panel_size * F32.itemsize, 1)
+        fitting = k.target.cache_bytes // 8 // maximum(self.panel_size * F32.itemsize, 1)
         panel_block: Size = panels
         if hint(panels) > hint(fitting) or hint(self.rows) < hint(tasks) * tile.rows:
             panel_block = minimum(fitting, panels * ceil_divide(self.rows, _MOST_ROWS) // tasks)
@@ -196,8 +204,7 @@ class _Generator:
     ) -> None:
         """Store a tile: straight from its registers if it is whole, or else by way of the stack."""
         k, epilogue, columns = self.k, self.epilogue, self.k.size(self.columns)
-        row_runs = epilogue.accesses.runs(epilogue.rows[len(batch) :])
-        runs = [*epilogue.unmerged[: len(batch)], *row_runs]
+        row_runs, runs = self.output_runs, self.runs
         extents = k.sizes([run.extent for run in row_runs])
         base = group * columns
 

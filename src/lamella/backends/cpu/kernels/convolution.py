@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from lamella.backends.cpu.kernels import winograd
 from lamella.backends.cpu.kernels.contraction import Border, Contraction, Span, contract
-from lamella.backends.cpu.kernels.epilogue import Epilogue, Fusion
+from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.formula import contiguous, copy, fill
-from lamella.backends.cpu.kernels.sliding import channels_last, convolve_depthwise
+from lamella.backends.cpu.kernels.sliding import convolve_depthwise
 from lamella.backends.cpu.schedule import Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.fusion import Fusion
+from lamella.backends.strided.views import View
 from lamella.layers import Convolution
 from lamella.layers.window import WindowAxis
 from lamella.sizes import maximum, same
@@ -22,7 +23,7 @@ def convolve(
     x, weights, *bias = inputs
     filters, depth, *window = map(int, weights.shape)
     axes, groups = layer.geometry(x.shape, window), int(layer.groups)
-    order = channels_last(layer, x.rank)
+    order = layer.channels_last(x.rank)
     epilogue = Epilogue(fusion, order, bias[0] if bias else None)
     x = x.permuted(order).sliced(-1, 0, depth * groups)
 
@@ -67,7 +68,9 @@ def _pad(schedule: Schedule, x: View, axes: Sequence[WindowAxis]) -> View:
     spatial = [maximum(axis.reach, axis.pre + axis.size) for axis in axes]
     whole = interior = View.dense((x.shape[0], *spatial, x.shape[-1]), x.dtype, x.order)
     for number, axis in enumerate(axes, 1):
+        end = axis.pre + axis.size
+        fill(schedule, interior.sliced(number, 0, axis.pre), 0)
+        fill(schedule, interior.sliced(number, end, whole.shape[number] - end), 0)
         interior = interior.sliced(number, axis.pre, axis.size)
-    fill(schedule, whole, 0)
     copy(schedule, x, interior)
     return whole

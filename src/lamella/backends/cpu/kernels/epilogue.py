@@ -1,30 +1,17 @@
 """The elementwise work that a kernel does on its sums before it stores them."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from lamella.backends.cpu.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Value
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import Kernel
-from lamella.backends.cpu.views import View
-from lamella.formula.expression import Axis, Expression, Load
-from lamella.graph import Shape
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.fusion import Fusion
+from lamella.backends.strided.views import View
+from lamella.formula.expression import Load
 from lamella.sizes import Traced
 
 _GAP = 16  # One cache line.
-
-
-class Fusion(NamedTuple):
-    """The layers that follow a kernel's own: the final element, from its indices and the sum."""
-
-    shape: Shape
-    finish: Callable[[Sequence[Axis], Expression], Expression]
-    must_be_dense: bool = False
-
-    @staticmethod
-    def none(shape: Shape) -> "Fusion":
-        return Fusion(shape, lambda axes, value: value)
 
 
 class Epilogue:
@@ -61,6 +48,16 @@ class Epilogue:
         scope = Scope(k, self.accesses).at(runs, positions)
         scope = scope.along(Run((self.column,), self.column.extent), column, lanes)
         scope.given({self._sum: sums}).store(self._value)
+
+    def prefetch(
+        self, k: Kernel, runs: Sequence[Run], positions: Sequence[Int], column: Int
+    ) -> None:
+        """Fetch the operands that finishing this place will read, while the sums are computed."""
+        place = [*runs, Run((self.column,), self.column.extent)]
+        scope = Scope(k, self.accesses).at(place, [*positions, column])
+        for access in self.accesses.loads.values():
+            if not access.computed and self.column in access.strides and len(access.strides) > 1:
+                scope.address(access).prefetch(nearest=True)
 
     @property
     def unmerged(self) -> list[Run]:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lamella.backends.cpu.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.cpu.codegen.function import Odometer
 from lamella.backends.cpu.codegen.values import F32
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import LEAST_CYCLES, Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, as_expression
 from lamella.sizes import Size, ceil_divide, hint, maximum, minimum, product, round_up, same
 

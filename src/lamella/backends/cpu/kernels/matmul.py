@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from lamella.backends.cpu.kernels.contraction import Contraction, Span, contract
-from lamella.backends.cpu.kernels.epilogue import Epilogue, Fusion
+from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.formula import contiguous
 from lamella.backends.cpu.schedule import Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.fusion import Fusion
+from lamella.backends.strided.views import View
 from lamella.sizes import same
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lamella.backends.cpu.accesses import Accesses
 from lamella.backends.cpu.codegen.function import dot
 from lamella.backends.cpu.codegen.values import F32, I64, Int, Lanes, Pointer, Value
-from lamella.backends.cpu.kernels.epilogue import Fusion
 from lamella.backends.cpu.kernels.matmul import multiply
 from lamella.backends.cpu.kernels.tile import Sums, pack
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import Failure, Kernel, Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.accesses import Accesses
+from lamella.backends.strided.fusion import Fusion
+from lamella.backends.strided.views import View
 from lamella.formula.expression import Expression, Load
 from lamella.layers.recurrent import Operands, Recurrent, StepValues
 from lamella.sizes import round_up

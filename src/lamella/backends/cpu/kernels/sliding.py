@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from lamella.backends.cpu.codegen.function import Odometer, Variable, dot
 from lamella.backends.cpu.codegen.operations import instruction_for
 from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Value, larger, smaller
-from lamella.backends.cpu.kernels.epilogue import Epilogue, Fusion
+from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.formula import arranged, contiguous
 from lamella.backends.cpu.schedule import Kernel, Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.fusion import Fusion
+from lamella.backends.strided.views import View
 from lamella.layers import Pooling
-from lamella.layers.window import WindowAxis, Windowed
+from lamella.layers.window import WindowAxis
 from lamella.sizes import Size, ceil_divide, hint, product
 
 _MOST_TAPS = 7  # Of one row of the window, held in registers beside the pixels' sums.
@@ -32,11 +33,6 @@ class _Operation:
     counted: Sequence[tuple[Size, Size]] | None = None  # For an average: the places that count.
 
 
-def channels_last(layer: Windowed, rank: int) -> list[int]:
-    batch, channels, spatial = layer.layout.separate(range(rank))
-    return [batch, *spatial, channels]
-
-
 def convolve_depthwise(
     schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxis], epilogue: Epilogue
 ) -> None:
@@ -47,7 +43,7 @@ def convolve_depthwise(
 
 
 def pool(schedule: Schedule, layer: Pooling, inputs: Sequence[View], fusion: Fusion) -> View:
-    order = channels_last(layer, inputs[0].rank)
+    order = layer.channels_last(inputs[0].rank)
     axes, epilogue = layer.geometry(inputs[0].shape, layer.window), Epilogue(fusion, order, None)
     if layer.average_share:
         counted = [layer.counted(axis) for axis in axes]

@@ -9,7 +9,7 @@ from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value,
 from lamella.backends.cpu.kernels.formula import copy
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.cpu.target import Target, Tile
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.views import View
 from lamella.graph import Array
 from lamella.sizes import Size, ceil_divide, hint
 
@@ -53,7 +53,7 @@ class Sums:
         prefetcher: "Prefetcher | None" = None,
     ) -> None:
         """Add `depth` products. A row's elements lie `step` apart, and the panel is dense."""
-        k = self.k
+        k, panel, rows = self.k, panel.settled(), [row.settled() for row in rows]
         for start, length in k.blocks(depth, UNROLL):
             block, starts = panel + start * self.width, [row + start * step for row in rows]
             for d in range(length) if isinstance(length, int) else k.range(length):

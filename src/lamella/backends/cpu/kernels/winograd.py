@@ -15,7 +15,7 @@ from lamella.backends.cpu.codegen.values import ADDRESS, F32, Int, Lanes, Pointe
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.tile import Prefetcher, Sums, choose_tile, row_starts, row_tiles
 from lamella.backends.cpu.schedule import Kernel, Schedule
-from lamella.backends.cpu.views import View
+from lamella.backends.strided.views import View
 from lamella.graph import Array
 from lamella.layers.window import WindowAxis
 from lamella.sizes import ceil_divide, hint, product, round_up
@@ -135,11 +135,11 @@ class _Winograd:
         # With many tiles, a task transforms its own, which then never leave its core's cache.
         # With few, the weights are the larger part, and tasks divide those instead.
         panels, threads = -(-self.filters // self.width), schedule.settings.threads
-        self.tile_block = self.tile.rows * T("TB", 2)
-        self.fused = hint(self.tiles) >= T("FU", 4) * threads * self.tile_block
+        self.tile_block = self.tile.rows * 2
+        self.fused = hint(self.tiles) >= 4 * threads * self.tile_block
         if not self.fused:
-            self.tile_block = self.tile.rows * T("UB", 9)
-        most = T("PB", 64) // self.width if self.fused else T("UP", 16) // self.width
+            self.tile_block = self.tile.rows * 9
+        most = 64 // self.width if self.fused else 16 // self.width
         self.band = max(n for n in range(1, max(most, 1) + 1) if panels % n == 0)
         self.bands = panels // self.band
         self.packed = self._transform_weights(weights)
@@ -228,7 +228,7 @@ class _Winograd:
         for point in k.range(self.points):
             for panel in k.range(self.band):
                 at = weights + (point * self.band + panel) * panel_size
-                ahead = at + panel_size * -(-T("AH", 4096) // panel_size)
+                ahead = at + panel_size * -(-4096 // panel_size)
                 prefetcher = Prefetcher(k, ahead, self.width, (count - 1) // self.tile.rows + 1)
                 for top, height, real in row_tiles(k, count, rest, self.tile):
                     start = transformed + point * self.point_stride + top * self.tile_stride
@@ -260,9 +260,3 @@ class _Winograd:
                     for _ in k.when(column == 0 or left + column < width):
                         place = [sample, top + down, left + column]
                         epilogue.store(k, epilogue.unmerged, place, start, lanes, value)
-
-
-def T(name, default):
-    import os
-
-    return int(os.environ.get(name, default))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lamella.backends.cpu.views import View, order_by
+from lamella.backends.strided.views import View, order_by
 from lamella.formula.expression import INDEX, Apply, Axis, Expression, Literal, Load, Reduction
 from lamella.graph import Shape
 from lamella.sizes import Size, Traced, same
@@ -125,7 +125,7 @@ class Accesses:
 
     def cost(self) -> int:
         """A rough count of the instructions for one element."""
-        heavy = ("exp", "expm1", "log", "log1p", "tanh", "erf", "power")
+        heavy = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "power")
         return sum(12 if getattr(node, "operation", "") in heavy else 1 for node in self.nodes)
 
     def _merges(self, outer: Axis, inner: Axis) -> bool:

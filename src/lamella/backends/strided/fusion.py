@@ -1,13 +1,14 @@
 """Deciding which layers share a kernel."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from lamella import layers
-from lamella.backends.cpu.accesses import affine, axes_of
-from lamella.backends.cpu.codegen.values import F32
-from lamella.formula.expression import Expression, Load, Reduction, Tensor
-from lamella.graph import Layer, Network, is_terminal
+from lamella.backends.strided.accesses import affine, axes_of
+from lamella.formula.expression import Axis, Expression, Load, Reduction, Tensor
+from lamella.graph import Layer, Network, Shape, is_terminal
 from lamella.layers.elementwise import Pointwise
 from lamella.layers.reshaping import Reshaping
 from lamella.sizes import same
@@ -22,6 +23,18 @@ class Role(Enum):
     REDUCING = auto()  # A formula with a loop of its own. Pointwise layers may follow.
     HEAD = auto()  # A hand-scheduled kernel that takes pointwise layers as its epilogue.
     ALONE = auto()  # A hand-scheduled kernel that does not.
+
+
+class Fusion(NamedTuple):
+    """The layers that follow a kernel's own: the final element, from its indices and the sum."""
+
+    shape: Shape
+    finish: Callable[[Sequence[Axis], Expression], Expression]
+    must_be_dense: bool = False
+
+    @staticmethod
+    def none(shape: Shape) -> "Fusion":
+        return Fusion(shape, lambda axes, value: value)
 
 
 @dataclass(eq=False)
@@ -44,7 +57,9 @@ class Group:
         return role == Role.POINTWISE or not others or others == {role} == {Role.GATHERING}
 
 
-def group_layers(network: Network, *, fusion: bool) -> list[Group]:
+def group_layers(
+    network: Network, role_of: Callable[[Layer], Role], *, fusion: bool
+) -> list[Group]:
     """The network's kernels and views, in an order that can be executed."""
     group_of: dict[Layer, Group] = {}
     groups: list[Group] = []
@@ -60,13 +75,12 @@ def group_layers(network: Network, *, fusion: bool) -> list[Group]:
     return groups[::-1]
 
 
-def role_of(layer: Layer) -> Role:
+def plain_role(layer: Layer) -> Role:
+    """The role of a layer that the back end has no hand-scheduled kernel for."""
     if isinstance(layer, Reshaping):
         return Role.VIEW
-    if isinstance(layer, layers.Concat | layers.Attention | layers.Recurrent):
+    if isinstance(layer, layers.Concat):
         return Role.ALONE
-    if isinstance(layer, layers.Convolution | layers.MatMul) or _is_plain_pooling(layer):
-        return Role.HEAD
     elements = elements_of(layer)
     assert elements is not None
     if all(isinstance(x, Load) and all(map(affine, x.indices)) for x in elements):
@@ -82,9 +96,3 @@ def elements_of(layer: Layer) -> list[Expression] | None:
     described = [source.described for source in layer.sources]
     tensors = layer.formula([Tensor.stored(None, x.shape, x.dtype) for x in described], described)
     return None if tensors is None else [tensor[axes_of(tensor.shape)] for tensor in tensors]
-
-
-def _is_plain_pooling(layer: Layer) -> bool:
-    if not isinstance(layer, layers.Pooling):
-        return False
-    return layer.average_share in (0, 1) and layer.sources[0].described.dtype == F32

@@ -1,0 +1,1 @@
+"""What the back ends that generate their own kernels share: views, fusion and lowering."""

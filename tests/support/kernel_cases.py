@@ -1,0 +1,278 @@
+"""Seeded single-kernel networks of odd sizes, one generator a kernel.
+
+Values are small integers, so float sums are exact and most results must equal the reference's.
+"""
+
+import numpy as np
+
+import lamella
+from lamella import layers
+from lamella.backends.cpu.backend import Cpu
+from lamella.graph import evaluate
+
+
+class Case:
+    """A network under construction. A size given as a string is open, and runs at three values."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.network = lamella.Network()
+        self.sizes = {}
+        self.tolerance = 0  # As a share of the largest output or, if that is larger, of `scale`.
+        self.scale = 1
+        self.options = {}
+        self.kernel = None  # What one of the steps must be.
+        self._makers = {}
+
+    def choose(self, *items):
+        return items[self.random.integers(len(items))]
+
+    def between(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def size(self, low, high):
+        if self.choose(True, False):
+            return self.between(low, high)
+        name = f"size{len(self.sizes)}"
+        self.sizes[name] = [self.between(low, high), self.between(low, high), low]
+        return name
+
+    def values(self, *shape):
+        return self.random.integers(-3, 4, shape).astype(np.float32)
+
+    def input(self, *shape, dtype="float32", make=None):
+        name = f"x{len(self._makers)}"
+        self._makers[name] = (shape, dtype, make or self.values)
+        return self.network.add_input(name, shape, dtype)
+
+    def operand(self, *shape):
+        """Usually a constant, and sometimes given at run time."""
+        return self.input(*shape) if self.between(0, 4) == 0 else self.values(*shape)
+
+    def add(self, layer, *inputs):
+        return self.network.add(layer, *inputs).outputs[0]
+
+    def epilogue(self, y):
+        for _ in range(self.between(0, 2)):
+            y = self.choose(
+                lambda y: self.add(layers.Activation("relu"), y),
+                lambda y: self.add(layers.Activation("clip", -4, 6), y),
+                lambda y: self.add(layers.Formula(lambda x: abs(x) - 2 * x), y),
+            )(y)
+        return y
+
+    def check(self, outputs, target):
+        for index, y in enumerate(outputs if isinstance(outputs, list) else [outputs]):
+            self.network.add_output(f"y{index}", y)
+        threads = self.between(1, 3)
+        engine = lamella.compile(
+            self.network, backends=[Cpu(target)], threads=threads, **self.options
+        )
+        if self.kernel is not None:
+            kernels = [step.kernel for step in engine.steps]
+            assert any(k.startswith(self.kernel) and k.endswith(target.name) for k in kernels), (
+                kernels
+            )
+        for run in range(3 if self.sizes else 1):
+            feed = {
+                name: make(*(self.sizes[s][run] if s in self.sizes else s for s in shape)).astype(
+                    dtype
+                )
+                for name, (shape, dtype, make) in self._makers.items()
+            }
+            expected = evaluate(self.network, list(feed.values()))
+            for actual, wanted in zip(engine.run(feed).values(), expected, strict=True):
+                finite = np.abs(wanted[np.isfinite(wanted)].astype(float))
+                slack = self.tolerance * max(finite.max(initial=0), self.scale)
+                np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack, strict=True)
+
+
+def _window(c, rank, largest=3):
+    """A window, its other attributes, and input sizes that it fits."""
+    window = [c.between(1, largest) for _ in range(rank)]
+    attributes = {
+        "stride": [c.choose(1, 1, 2, 3) for _ in window],
+        "dilation": [c.choose(1, 1, 2) for _ in window],
+        "padding_mode": c.choose(*["explicit_round_down"] * 4, *layers.PaddingMode),
+        "layout": c.choose("NCHW", "NHWC"),
+    }
+    if c.between(0, 3):
+        attributes |= {
+            f"{side}_padding": [c.between(0, 2) for _ in window] for side in ("pre", "post")
+        }
+    spans = [(w - 1) * d + 1 for w, d in zip(window, attributes["dilation"], strict=True)]
+    return window, attributes, [c.size(span, span + (60, 19, 5)[rank - 1]) for span in spans]
+
+
+def _image(c, layout, channels, spatial):
+    return c.input(*layers.Layout(layout).arrange(c.size(1, 3), channels, spatial))
+
+
+def convolution(c):
+    window, attributes, spatial = _window(c, c.choose(1, 2, 2, 3))
+    groups, depth = c.choose(1, 1, 1, 2, 3), c.choose(2, 3, 7, 8, 13, 32, 37)
+    filters = groups * c.choose(1, 5, 8, 16, 24, 35, 128)
+    x = _image(c, attributes["layout"], groups * depth, spatial)
+    bias = [c.operand(filters)] * c.between(0, 1)
+    c.kernel, c.options = "convolution", {"winograd": False}
+    layer = layers.Convolution(groups=groups, **attributes)
+    return c.epilogue(c.add(layer, x, c.operand(filters, depth, *window), *bias))
+
+
+def residual(c):
+    """Operands of an epilogue in the other layout, and broadcast along any axes."""
+    channels, window = c.choose(9, 16, 40), c.choose(1, 3)
+    shape = (c.size(1, 3), channels, c.size(1, 20), c.size(1, 20))
+    layer = layers.Convolution(pre_padding=window // 2, post_padding=window // 2)
+    y = c.add(layer, c.input(*shape), c.values(channels, channels, window, window))
+    other = c.input(*(c.choose(size, size, 1) for size in shape))
+    c.tolerance, c.scale = 1e-5, 400
+    return c.epilogue(c.add(layers.Elementwise(c.choose("add", "multiply")), y, other))
+
+
+def winograd(c):
+    channels, filters = c.choose(48, 51, 64), c.choose(32, 47, 70, 128)
+    pre, post = ([c.between(0, 2) for _ in range(2)] for _ in range(2))
+    side = c.choose((9, 12), (17, 30), (50, 61))
+    x = c.input(c.size(1, 2), channels, c.size(*side), c.size(*side))
+    c.kernel, c.tolerance, c.scale = "winograd", 1e-5, 400
+    layer = layers.Convolution(pre_padding=pre, post_padding=post)
+    return c.epilogue(c.add(layer, x, c.values(filters, channels, 3, 3), c.values(filters)))
+
+
+def depthwise(c):
+    rank = c.choose(1, 2, 2, 3)
+    window, attributes, spatial = _window(c, rank, c.choose(3, 5, 9) if rank < 3 else 3)
+    channels = c.choose(2, 7, 16, 21, 48)
+    x = _image(c, attributes["layout"], channels, spatial)
+    c.kernel = "depthwise"
+    layer = layers.Convolution(groups=channels, **attributes)
+    return c.epilogue(c.add(layer, x, c.operand(channels, 1, *window), c.values(channels)))
+
+
+def pooling(c):
+    rank = c.choose(1, 2, 2, 3)
+    window, attributes, spatial = _window(c, rank, c.choose(3, 9) if rank < 3 else 3)
+    kind = c.choose(*layers.PoolingKind)
+    layer = layers.Pooling(kind, window, 0.25, c.choose(True, False), **attributes)
+    c.tolerance = 0 if kind == "max" else 1e-6
+    return c.add(layer, _image(c, attributes["layout"], c.choose(1, 3, 8, 19, 32), spatial))
+
+
+def matmul(c):
+    rows, c.kernel = c.size(1, 70), "matmul"
+    if c.choose(True, False):
+        depth, columns = c.choose(1, 5, 64, 301), c.choose(1, 7, 16, 48, 100, 1000)
+        a = c.input(*c.choose((rows,), (c.size(1, 3), rows), ()), depth)
+        return c.epilogue(c.add(layers.MatMul(), a, c.values(depth, columns), c.values(columns)))
+    depth, columns, batch = c.size(1, 40), c.size(1, 70), c.size(1, 3)
+    a = c.input(*c.choose((batch, 2, rows), (1, rows), (rows,), ()), depth)
+    if c.choose(True, False):
+        b = c.input(*c.choose((batch, 2), (batch, 1), (2,), ()), depth, columns)
+    else:
+        b = c.choose(
+            lambda: c.input(depth), lambda: c.add(layers.Transpose(), c.input(columns, depth))
+        )()
+    return c.epilogue(c.add(layers.MatMul(), a, b))
+
+
+def attention(c):
+    batch, key_heads, depth = c.size(1, 2), c.between(1, 2), c.size(1, 40)
+    heads, queries, keys = key_heads * c.between(1, 3), c.size(1, c.choose(4, 80)), c.size(1, 450)
+    inputs = [c.input(batch, heads, queries, depth), c.input(batch, key_heads, keys, depth)]
+    inputs.append(c.input(batch, key_heads, keys, c.size(1, 40)))
+    if c.between(0, 2):
+        shape = [c.choose(size, 1) for size in (batch, heads, queries, keys)]
+        inputs.append(c.input(*shape, make=lambda *s: c.random.choice([0, 1, -np.inf], s)))
+    causal = c.choose("none", "none", "upper_left", "lower_right")
+    c.kernel, c.tolerance = "attention", 1e-5
+    layer = layers.Attention(c.choose(None, 0.3), causal, c.choose(0, 0, 5), c.choose(True, False))
+    return c.add(layer, *inputs)
+
+
+def recurrent(c):
+    layer = layers.Recurrent(
+        c.choose("rnn", "gru", "lstm"), c.choose("forward", "reverse", "bidirectional")
+    )
+    layer.linear_before_reset = c.choose(True, False)
+    layer.peepholes = layer.kind == "lstm" and c.choose(True, False)
+    directions, hidden, features = len(layer.reversals), c.choose(1, 5, 16, 70), c.between(1, 20)
+    rows, batch = layer.gate_count * hidden, c.size(1, 4)
+    inputs = [c.input(c.size(3, 9), batch, features), c.values(directions, rows, features) / 8]
+    inputs += [c.values(directions, rows, hidden) / 16, c.values(directions, 2 * rows) / 4]
+    for _ in range(layer.state_count):
+        inputs.append(c.input(directions, batch, hidden) if c.between(0, 1) else np.float32(0))
+    inputs += [c.values(directions, 3 * hidden) / 4] * layer.peepholes
+    if c.choose(True, False):
+        inputs.append(c.input(batch, dtype="int32", make=lambda *s: c.random.integers(0, 4, s)))
+    c.kernel, c.tolerance = layer.kind, 1e-5
+    return c.network.add(layer, *inputs).outputs
+
+
+def _shuffled(c, shape, dtype="float32"):
+    """An input of this shape whose axes lie in memory in any order."""
+    order = c.random.permutation(len(shape))
+    x = c.input(*(shape[axis] for axis in order), dtype=dtype)
+    return c.add(layers.Transpose(tuple(np.argsort(order).tolist())), x)
+
+
+def elementwise(c):
+    shape = [c.size(1, c.choose(5, 40)) for _ in range(c.between(0, 3))]
+    dtype = c.choose("float32", "float32", "float64", "int64", "int32", "uint8", "int16")
+    y = _shuffled(c, shape, dtype)
+    for _ in range(c.between(1, 3)):
+        other = _shuffled(c, [c.choose(size, size, 1) for size in shape], dtype)
+        operation = c.choose("add", "subtract", "multiply", "maximum", "divide", "modulo")
+        y = c.add(layers.Elementwise(operation), y, other)
+    return y
+
+
+def reduction(c):
+    shape = [c.size(1, c.choose(4, 50)) for _ in range(c.between(1, 3))]
+    axes = sorted({c.between(0, len(shape) - 1) for _ in range(2)})
+    x, c.tolerance = _shuffled(c, shape), 1e-5
+    operation = c.choose("sum", "mean", "maximum", "minimum")
+    return c.epilogue(
+        c.choose(
+            lambda: c.add(layers.Reduce(operation, c.choose(True, False)), x, axes),
+            lambda: c.add(layers.Softmax(axes[0]), x),
+            lambda: c.add(layers.Normalization(axes=tuple(axes)), x),
+        )()
+    )
+
+
+def movement(c):
+    shape = [c.size(3, c.choose(5, 30)) for _ in range(c.between(1, 3))]
+    x, axis = (
+        _shuffled(c, shape, c.choose("float32", "int64", "bool")),
+        c.between(0, len(shape) - 1),
+    )
+    indices = c.input(c.size(1, 20), dtype="int64", make=lambda *s: c.random.integers(-3, 3, s))
+    pads = [c.between(0, 2) for _ in range(2 * len(shape))]
+    return c.choose(
+        lambda: c.add(layers.Gather(axis), x, indices),
+        lambda: c.add(layers.Concat(axis), x, x),
+        lambda: c.add(layers.Pad(c.choose("constant", "reflect", "edge")), x, pads),
+        lambda: c.add(layers.Slice(), x, [-1], [-99], [axis], [c.choose(-1, -2)]),
+        lambda: c.add(layers.Flatten(axis), x),
+    )()
+
+
+GENERATORS = [
+    convolution,
+    residual,
+    winograd,
+    depthwise,
+    pooling,
+    matmul,
+    attention,
+    recurrent,
+    elementwise,
+    reduction,
+    movement,
+]
+
+
+def check(generator, seed, target):
+    case = Case(seed)
+    case.check(generator(case), target)

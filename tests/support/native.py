@@ -1,0 +1,105 @@
+"""Other ways to run CPU programs: between guard pages, and on an emulated AArch64."""
+
+import ctypes
+import mmap
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from lamella.backends.cpu.codegen.machine import Assembler
+from lamella.backends.cpu.program import BoundCpuProgram
+from lamella.backends.cpu.target import TARGETS, host_targets
+from lamella.backends.cpu.threads import LINE, Address, Lane, PoolWord, walker, worker
+
+NEON = replace(TARGETS["neon"], triple="aarch64-unknown-linux-gnu")
+
+
+def runnable_targets():
+    """The host's instruction sets, and the wider ones' loop nests, which LLVM splits to fit it."""
+    own = host_targets()
+    wider = [t for t in TARGETS.values() if t.lanes > own[0].lanes]
+    return own + [replace(t, features=own[0].features, triple=own[0].triple) for t in wider]
+
+
+def _buffers(bound, inputs):
+    """The bytes behind each of a run's addresses but the kernels'. New memory is all NaN."""
+    program = bound.program
+    sizes = program.buffer_sizes.values(bound.variables)
+    sizes += [int(np.prod(shape)) * dtype.itemsize for shape, dtype in bound.outputs]
+    blank = [b"\xff" * size for size in sizes]
+    given, weights = [x.tobytes() for x in inputs], [x.tobytes() for _, x in program.weights]
+    count = program.arena_count
+    return [bytes(24), *blank[:count], *given, *blank[count:], *weights]
+
+
+def _outputs(bound, buffers):
+    first = Address.SCRATCH + bound.program.arena_count + bound.program.input_count
+    pairs = zip(buffers[first:], bound.outputs, strict=False)
+    return [np.frombuffer(data, dtype).reshape(shape).copy() for data, (shape, dtype) in pairs]
+
+
+def _guarded(data, at_end):
+    """A copy that touches a page on which any access faults."""
+    room = -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, room + mmap.PAGESIZE):
+        address = ctypes.c_void_p(block.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (room - len(data) if at_end else 0)
+    block[start : start + len(data)] = np.frombuffer(data, np.uint8)
+    return block[start : start + len(data)], block.ctypes.data + start
+
+
+def _run_guarded(bound, inputs, times):
+    linked, results = bound.program.linked, []
+    linked.pool.grow(bound.program.threads)
+    for at_end in (True, False):
+        buffers, places = zip(*(_guarded(x, at_end) for x in _buffers(bound, inputs)), strict=True)
+        addresses = np.array([*places, *(code.address for code in linked.loaded)], np.uint64)
+        count = len(bound.program.steps)
+        walk = (linked.pool.address, addresses.ctypes.data, bound.table_address, count)
+        assert linked.pool.walk(*walk) == count
+        results.append(_outputs(bound, buffers))
+    np.testing.assert_equal(*results)
+    return results[0]
+
+
+def between_guard_pages():
+    """Within this context, every buffer of a run ends at a guard page, and then starts at one."""
+    return mock.patch.object(BoundCpuProgram, "run", _run_guarded)
+
+
+def _run_emulated(bound, inputs, times):
+    program, buffers = bound.program, _buffers(bound, inputs)
+    walk, work = (Assembler().assemble(make(NEON)) for make in (walker, worker))
+    numbers = {f"POOL_{word.name}": word.value for word in PoolWord}
+    numbers |= {f"LANE_{word.name}": word.value for word in Lane}
+    numbers |= {"LINE": LINE, "STEPS": len(program.steps), "WALK": walk.name, "WORK": work.name}
+    header = [f"#define {name} {value}" for name, value in numbers.items()]
+    header += [f"void {code.name}(void);" for code in program.code]
+    header += [f"void *kernels[] = {{{''.join(code.name + ', ' for code in program.code)}0}};"]
+    header += [f"long sizes[] = {{{', '.join(str(len(data)) for data in buffers)}}};"]
+    header += [f"long table[] = {{{', '.join(map(str, [*bound.table.tolist(), 0]))}}};"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "program.h").write_text("\n".join(header))
+        objects = [folder / f"{code.name}.o" for code in (*program.code, walk, work)]
+        for path, code in zip(objects, (*program.code, walk, work), strict=True):
+            path.write_bytes(code.data)
+        driver = Path(__file__).with_name("driver.c")
+        link = ["aarch64-linux-gnu-gcc", "-static", "-I", folder, driver, *objects, "-lm"]
+        subprocess.run([*link, "-pthread", "-o", folder / "driver"], check=True)
+        command = ["qemu-aarch64", folder / "driver"]
+        run = subprocess.run(command, input=b"".join(buffers), capture_output=True, timeout=120)
+    assert run.returncode == 0, run.stderr
+    ends = np.cumsum([len(data) for data in buffers])
+    return _outputs(bound, np.split(np.frombuffer(run.stdout, np.uint8), ends[:-1]))
+
+
+def emulated():
+    """Within this context, programs made for `NEON` are linked to a driver and run under qemu."""
+    return mock.patch.object(BoundCpuProgram, "run", _run_emulated)
