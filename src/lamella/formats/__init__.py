@@ -1,6 +1,7 @@
 """Reading model files into networks, with one folder a format."""
 
-from lamella.formats.loading import ModelSource, load, read
+from lamella.formats.files import ModelSource
+from lamella.formats.loading import load, read
 from lamella.formats.sources import resolve
 
 __all__ = ["ModelSource", "load", "read", "resolve"]

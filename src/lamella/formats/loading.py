@@ -1,42 +1,103 @@
-"""From a path, an address or bytes to a network."""
+"""From paths, addresses or buffers to a network."""
 
 import os
+import pkgutil
 from pathlib import Path
-from typing import TypeAlias
 
 from lamella.errors import InputError, ModelError
-from lamella.formats.sources import Location, resolve
+from lamella.formats import known
+from lamella.formats.files import ModelFile, ModelSource
+from lamella.formats.known import FORMATS, Format, Part, Signs
+from lamella.formats.sources import beside
 from lamella.graph import Network
 
-ModelSource: TypeAlias = Location | bytes | bytearray | memoryview
 
-
-def load(source: ModelSource, weights: ModelSource | None = None) -> Network:
+def load(
+    source: ModelSource, weights: ModelSource | None = None, *, format: str | None = None
+) -> Network:
     """Read a model from a path, an `hf://owner/repo/file` address or bytes.
 
-    `weights` is the second file of a format that has two. An operator that Lamella cannot run
-    becomes a `StandIn` layer, so that the network can still be inspected and edited.
+    `weights` is the second file of a format that has two. They may come in either order, and one
+    that is left out is looked for beside the other. `format` names the format, which is otherwise
+    recognised. An operator that Lamella cannot run becomes a `StandIn` layer, so that the network
+    can still be inspected and edited.
     """
+    return read(source, weights, format=format)[0]
+
+
+def read(
+    source: ModelSource,
+    weights: ModelSource | None = None,
+    *,
+    format: str | None = None,
+    search: bool = True,
+) -> tuple[Network, list[Path]]:
+    """A model's network, and every file that was read for it, starting with the model's own.
+
+    With `search` off, a file that is left out is not looked for.
+    """
+    if format is not None and format not in FORMATS:
+        raise InputError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
+    formats = list(FORMATS.values()) if format is None else [FORMATS[format]]
+    files = [ModelFile(source)]
     if weights is not None:
+        files.append(ModelFile(weights, "weights"))
+    part = _first_part(files, formats)
+    if part.format.weights is not None and len(files) == 1:
+        files += _partner(files[0], part) if search else []
+        if part.is_weights and len(files) == 1:
+            raise ModelError(
+                f"{files[0].name} looks like the weights of a {part.format.title} model; also "
+                f"pass the {part.format.model.suffixes[0]} file that describes the network"
+            )
+    if part.format.weights is None and len(files) == 2:
         raise InputError(
-            "an ONNX model holds its weights or names the files that do; leave `weights` out"
+            f"a model in {part.format.title} format needs no second file; leave `weights` out"
         )
-    return read(source)[0]
+    for file in files:
+        known.refuse_failed_download(file)
+    return _run_reader(part.format, files[::-1] if part.is_weights else files)
 
 
-def read(source: ModelSource) -> tuple[Network, list[Path]]:
-    """A model's network, and every file that was read for it, starting with the model's own."""
-    from lamella.formats.onnx import read_onnx  # Importing onnx is slow.
+def _first_part(files: list[ModelFile], formats: list[Format]) -> Part:
+    """The format of the files, and which of its parts the first one is."""
+    parts = [known.recognise(file, formats) for file in files]
+    # A description says more than weights do, which can be bare numbers that look like anything.
+    ranked = [(p.is_weights, not p.certain, index, p) for index, p in enumerate(parts) if p]
+    if not ranked:
+        return Part(formats[0], is_weights=False, certain=False)
+    *_, index, best = min(ranked)
+    if len(ranked) == 2 and best.format.weights is not None:
+        other = max(ranked)[-1]
+        if other.certain and not other.is_weights:
+            raise ModelError(
+                f"{files[0].name} and {files[1].name} both describe a network; pass one of them, "
+                f"with its weights ({best.format.weights.suffixes[0]})"
+            )
+    return best._replace(is_weights=best.is_weights != bool(index))
 
-    if isinstance(source, bytes | bytearray | memoryview):
-        return read_onnx(bytes(source))
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            "a model must be a path, an hf://owner/repo/file address or bytes, "
-            f"but got a {type(source).__name__}"
-        )
-    path = resolve(source)
+
+def _partner(file: ModelFile, part: Part) -> list[ModelFile]:
+    """The other file of a pair: the one beside it that has the same name but for the extension."""
+    signs: Signs | None = part.format.model if part.is_weights else part.format.weights
+    if file.path is None or signs is None:
+        return []
+    for suffix in signs.suffixes:
+        for spelling in (suffix, suffix.upper()):
+            path = beside(file.path, file.path.stem + spelling)
+            if path is not None and not os.path.samefile(path, file.path):
+                return [ModelFile(path)]
+    return []
+
+
+def _run_reader(format: Format, files: list[ModelFile]) -> tuple[Network, list[Path]]:
+    reader = pkgutil.resolve_name(format.reader)
     try:
-        return read_onnx(path)
+        if format is FORMATS["onnx"]:  # Only reading such a model tells which files it has.
+            network, paths = reader(files[0].source)
+            return network, paths
+        arguments = files if format.weights is None else [*files, None][:2]
+        return reader(*arguments), [file.path for file in files if file.path]
     except OSError as error:
-        raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from None
+        name = error.filename or files[0].name
+        raise ModelError(f"cannot read {name}: {error.strerror}") from None

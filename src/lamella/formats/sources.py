@@ -1,5 +1,6 @@
 """Finding a model's files, on disk or on the Hugging Face hub."""
 
+import contextlib
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple, TypeAlias
@@ -41,6 +42,8 @@ def resolve(source: Location) -> Path:
         raise ModelError(f"cannot fetch {text}; download it first, or use hf://owner/repo/file")
     if not text or not os.path.exists(path):
         raise ModelError(f"the model file {text!r} does not exist; check the path")
+    if os.path.isfile(path / "saved_model.pb"):
+        return path / "saved_model.pb"  # Recognising that file tells the user how to convert it.
     what = "a directory" if os.path.isdir(path) else "not a regular file"
     raise ModelError(f"{text} is {what}; give the path of a model file")
 
@@ -65,6 +68,15 @@ def companion(model: Path, location: str) -> Path:
     if model.is_symlink() and path.is_symlink() and _link_folder(path) == _link_folder(model):
         return path
     raise outside
+
+
+def beside(model: Path, name: str) -> Path | None:
+    """The file of this name in a model's folder, on disk or on the hub, if there is one."""
+    path, address = model.with_name(name), _addresses.get(model)
+    if address is not None and not os.path.isfile(path):
+        with contextlib.suppress(ModelError):
+            _download(address._replace(file=address.file.with_name(name)))
+    return path if os.path.isfile(path) else None
 
 
 def _link_folder(link: Path) -> Path:

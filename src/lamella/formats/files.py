@@ -1,0 +1,66 @@
+"""One file of a model, whether it lies on disk or came as a buffer."""
+
+import codecs
+import functools
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from lamella.errors import InputError, ModelError
+from lamella.formats.sources import Location, resolve
+
+ModelSource: TypeAlias = Location | bytes | bytearray | memoryview
+
+_HEAD_BYTES = 1 << 16  # Room for a licence in comments, ahead of a text file's first word.
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class ModelFile:
+    """What a reader is given. `name` is how messages refer to it."""
+
+    def __init__(self, source: ModelSource, role: str = "model") -> None:
+        self.source: Path | bytes
+        if isinstance(source, str | os.PathLike):
+            self.source = resolve(source)
+            self.name = str(self.source)
+            return
+        try:
+            self.source = source if isinstance(source, bytes) else memoryview(source).tobytes()
+        except (TypeError, ValueError):
+            raise InputError(
+                f"the {role} must be a path, an hf://owner/repo/file address or bytes, "
+                f"but got a {type(source).__name__}"
+            ) from None
+        self.name = f"the {role} given as bytes"
+
+    @property
+    def path(self) -> Path | None:
+        return self.source if isinstance(self.source, Path) else None
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix.lower() if self.path else ""
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        """The first bytes, with a byte-order mark undone, for telling formats apart."""
+        head = self.content(_HEAD_BYTES)
+        return _decode(head).encode() if head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS)) else head
+
+    def content(self, limit: int | None = None) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source[:limit]
+        try:
+            with self.source.open("rb") as stream:
+                return stream.read(limit)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.name}: {error.strerror}") from None
+
+    def text(self) -> str:
+        """The content as text whose lines end in a bare newline."""
+        return _decode(self.content()).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(content: bytes) -> str:
+    # Bytes of a legacy code page are nearly always in comments, and must not stop the reading.
+    return content.decode("utf-16" if content.startswith(_WIDE_MARKS) else "utf-8-sig", "replace")

@@ -1,0 +1,119 @@
+"""The formats that Lamella reads or has advice for, and how their files are recognised."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.files import ModelFile
+
+
+class Signs(NamedTuple):
+    """What gives a kind of file away: its usual extensions, and a pattern for its first bytes."""
+
+    suffixes: Sequence[str]
+    start: bytes | None = None
+
+    def in_content(self, file: ModelFile) -> bool:
+        return self.start is not None and re.match(self.start, file.head, re.DOTALL) is not None
+
+    def in_name(self, file: ModelFile) -> bool:
+        return file.suffix in self.suffixes
+
+
+class Format(NamedTuple):
+    """A format that Lamella reads.
+
+    `reader` names a function, which is imported only when it is needed. It takes the model's
+    `ModelFile` and, where the format has a weights file, that or None. It returns the network.
+    """
+
+    title: str
+    reader: str
+    model: Signs
+    weights: Signs | None = None
+
+
+_COMMENTS = rb"(?:\s|[#;][^\r\n]*+)*+"
+_LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"  # Of a protobuf field.
+_PRINTABLE = rb"[\x20-\x7e]"
+
+FORMATS = {
+    "onnx": Format(
+        "ONNX",
+        "lamella.formats.onnx:read_onnx",
+        Signs([".onnx"], rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]"),
+    ),
+}
+
+_TF2ONNX = "convert it to ONNX: pip install tf2onnx, then python -m tf2onnx.convert"
+
+_OTHER_FRAMEWORKS = [
+    (
+        Signs([], rb"\x08\x01\x12[\x80-\xff]{1,4}[\x00-\x7f]\x0a"),
+        f"a TensorFlow SavedModel; {_TF2ONNX} --saved-model FOLDER --output model.onnx",
+    ),
+    (
+        Signs(
+            [".pb", ".pbtxt", ".meta", ".ckpt"],
+            rb"\x0a%b\x0a%b%b*+\x12.[A-Z]\w*+[\x0a\x1a\x22\x2a]|%bnode\s*\{"
+            % (_LENGTH, _LENGTH, _PRINTABLE, _COMMENTS),
+        ),
+        f"a TensorFlow graph; {_TF2ONNX} --graphdef FILE --inputs NAME:0 --outputs NAME:0 "
+        "--output model.onnx",
+    ),
+    (
+        Signs([".h5", ".hdf5", ".keras"], rb"\x89HDF|PK\x03\x04.{26}metadata\.json"),
+        "a Keras (TensorFlow) model; convert it to ONNX: load it with keras.saving.load_model "
+        "and call model.export('model.onnx', format='onnx'), or use tf2onnx",
+    ),
+    (
+        Signs([".t7", ".net"], rb"\x04\0\0\0\x01\0\0\0\x03\0\0\0V 1|4\n1\n3\nV 1"),
+        "a Torch7 model; convert it to ONNX: load it with torch.utils.serialization.load_lua of "
+        "PyTorch 0.4, copy the weights into a torch.nn.Module, and call torch.onnx.export",
+    ),
+    (
+        Signs(
+            [".pt", ".pth", ".torchscript"],
+            rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46|PK\x03\x04.{26}[^/]{0,255}/(?:data\.pkl|data/)",
+        ),
+        "a PyTorch file; convert it to ONNX: load the model in PyTorch and call "
+        "torch.onnx.export(model, (example,), 'model.onnx')",
+    ),
+]
+
+_FAILED_DOWNLOADS = [
+    (Signs([], rb"\Z"), "empty; download or export it again"),
+    (
+        Signs([], rb"version https://git-lfs"),
+        "a Git LFS pointer; run `git lfs pull` to get the file itself",
+    ),
+    (Signs([], rb"(?i)\s*<(?:!doctype html|html)"), "a web page; download the raw file"),
+]
+
+
+class Part(NamedTuple):
+    """Which file of which format something is."""
+
+    format: Format
+    is_weights: bool
+    certain: bool  # Whether the content says so, and not only the name.
+
+
+def recognise(file: ModelFile, formats: Sequence[Format]) -> Part | None:
+    """What a file is. Content counts first, since files get renamed and buffers have no name."""
+    for test in (Signs.in_content, Signs.in_name):
+        for signs, advice in _OTHER_FRAMEWORKS:
+            if test(signs, file):
+                raise UnsupportedError(f"Lamella cannot read {file.name}, which is {advice}")
+        for format in formats:
+            for signs_of_part, is_weights in ((format.model, False), (format.weights, True)):
+                if signs_of_part is not None and test(signs_of_part, file):
+                    return Part(format, is_weights, test is Signs.in_content)
+    return None
+
+
+def refuse_failed_download(file: ModelFile) -> None:
+    for signs, advice in _FAILED_DOWNLOADS:
+        if signs.in_content(file):
+            raise ModelError(f"{file.name} is {advice}")
