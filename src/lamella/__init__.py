@@ -1,10 +1,30 @@
-"""Lamella runs trained neural networks on kernels generated for the processor at hand."""
+"""Lamella runs trained neural networks on kernels generated for the processor at hand.
 
-from lamella import formula, layers
+Each name is imported when it is first used, so that importing the package costs nearly nothing.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
 from lamella.errors import BackendError, InputError, LamellaError, ModelError, UnsupportedError
-from lamella.formats import load
-from lamella.graph import Layer, Network, TensorDescription, TensorSpec
-from lamella.runtime import Engine, compile
+
+if TYPE_CHECKING:
+    from lamella import formula, layers
+    from lamella.formats import load
+    from lamella.graph import Layer, Network, TensorDescription, TensorSpec
+    from lamella.runtime import Engine, compile
+
+# The module that defines each name. A name that is a module itself needs no entry.
+_HOMES = {
+    "Engine": "runtime",
+    "Layer": "graph",
+    "Network": "graph",
+    "TensorDescription": "graph",
+    "TensorSpec": "graph",
+    "compile": "runtime",
+    "load": "formats",
+}
 
 __all__ = [
     "BackendError",
@@ -22,3 +42,17 @@ __all__ = [
     "layers",
     "load",
 ]
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"lamella.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"lamella.{name}"):
+            return importlib.import_module(f"lamella.{name}")
+        raise AttributeError(f"module 'lamella' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,16 +5,33 @@ import sys
 
 import pytest
 
+from lamella.cli import COMMANDS
 from lamella.cli.display import progress_display
 
+HEAVY = {"onnx", "llvmlite", "PIL", "rich", "huggingface_hub", "distributed", "lamella.runtime"}
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "lamella", "run", "--help"]
+
+def imported_by(*arguments):
+    """What a new process prints, and the modules that it has by its end."""
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    script = f"{report}; from lamella.cli import main; main()"
+    command = [sys.executable, "-c", script, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--labels" in done.stdout
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"onnx", "llvmlite", "PIL", "rich", "huggingface_hub"}
+    return done.stdout, set(done.stderr.split())
+
+
+def test_help_lists_every_command_and_imports_none():
+    text, modules = imported_by("--help")
+    assert all(f"  {name} " in text for name in COMMANDS)
+    assert "typer" in modules
+    assert not modules & {*HEAVY, "numpy"}
+
+
+@pytest.mark.parametrize("command", ["run", "bench"])
+def test_the_help_of_a_command_imports_nothing_heavy(command):
+    text, modules = imported_by(command, "--help")
+    assert "--threads" in text
+    assert not modules & HEAVY
 
 
 def test_version(lamella):

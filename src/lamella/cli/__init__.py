@@ -1,5 +1,6 @@
 """The `lamella` command."""
 
+import importlib
 import io
 import sys
 from collections.abc import Sequence
@@ -7,20 +8,14 @@ from typing import Annotated
 
 import typer
 
-from lamella.cli.bench import bench
 from lamella.cli.display import note
-from lamella.cli.run import run
 from lamella.errors import LamellaError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,  # Plain help starts faster, and leaves brackets in messages alone.
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(run)
-app.command()(bench)
+# Each is the function of that name in the module of that name, which is imported only to run it.
+COMMANDS = {
+    "run": "Run a model on pictures or arrays.",
+    "bench": "Time a model.",
+}
 
 
 def _show_version(asked: bool) -> None:
@@ -31,7 +26,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
@@ -40,12 +34,31 @@ def _root(
     """Run trained neural networks on kernels generated for this processor."""
 
 
+def _application(arguments: Sequence[str]) -> typer.Typer:
+    """The command that the arguments name, and the others as mere entries of the help."""
+    application = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,  # Plain help starts faster, and leaves brackets in messages alone.
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    asked = next((word for word in arguments if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"lamella.cli.{name}") if name == asked else None
+        function = getattr(module, name) if module else lambda: None
+        application.command(name, short_help=summary)(function)
+    return application
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and exit. A user's mistake gives one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A label may not fit the encoding.
     try:
-        app(arguments, prog_name="lamella")
+        application = _application(sys.argv[1:] if arguments is None else arguments)
+        application(arguments, prog_name="lamella")
     except (LamellaError, OSError) as error:
         note(f"error: {error}")
         sys.exit(1)

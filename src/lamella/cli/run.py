@@ -107,7 +107,7 @@ def run(
 
 
 def _run_once(
-    engine: lamella.Engine, arrays: dict[str, Array], files: InputFiles
+    engine: "lamella.Engine", arrays: dict[str, Array], files: InputFiles
 ) -> dict[str, Any]:
     try:
         return engine.run(arrays)

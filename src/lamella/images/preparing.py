@@ -13,7 +13,6 @@ import numpy as np
 from lamella.errors import InputError
 from lamella.graph import Array, DType, Kind, TensorSpec
 from lamella.images.reading import plain_colours
-from lamella.layers import Layout
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,7 +30,7 @@ class Fit(StrEnum):
 
 
 class _Form(NamedTuple):
-    layout: Layout
+    channels_first: bool
     channels: int
     height: int | None
     width: int | None
@@ -75,7 +74,7 @@ class Preparation:
                     f"input {spec.name!r} is {dtype}, but the picture's values run from "
                     f"{values.min():g} to {values.max():g}; give a scale and a mean that fit"
                 )
-        if form.layout == Layout.NCHW:
+        if form.channels_first:
             values = values.transpose(2, 0, 1)
         batched = spec.shape is None or len(spec.shape) == 4
         return np.ascontiguousarray(values[None] if batched else values, dtype)
@@ -128,13 +127,13 @@ def _form_of(spec: TensorSpec) -> _Form:
         first, middle, last = sizes[-3:]
         for channels in _CHANNEL_COUNTS:
             if first == channels:
-                return _Form(Layout.NCHW, channels, middle, last)
+                return _Form(True, channels, middle, last)
             if last == channels:
-                return _Form(Layout.NHWC, channels, first, middle)
+                return _Form(False, channels, first, middle)
         if len(sizes) == 4 and first is None:
-            return _Form(Layout.NCHW, 3, middle, last)
+            return _Form(True, 3, middle, last)
         if len(sizes) == 4 and last is None and middle is not None:
-            return _Form(Layout.NHWC, 3, first, middle)
+            return _Form(False, 3, first, middle)
     raise InputError(
         f"input {spec.name!r} is {spec}, but a picture is [1, channels, height, width] or "
         "[1, height, width, channels] with 1, 3 or 4 channels; pass an array instead"
