@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
 
-from lamella.graph import Layer, Network
+from lamella.graph import Array, DType, Layer, Network
 from lamella.sizes import Size
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -34,6 +34,23 @@ class Precision(StrEnum):
     FP16 = "fp16"  # Weights and activations stored as halves, and sums in float32.
 
 
+class Memory(StrEnum):
+    """Where a back end keeps tensors, which decides the step that shows where it meets another."""
+
+    HOST = "host"  # In NumPy arrays, as the runtime does. No step is needed.
+    SHARED = "shared"  # In buffers of its own over the same memory: an "import" step.
+    DEVICE = "device"  # In memory of its own: a "copy" step.
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceTensor:
+    """A tensor outside the memory of the host. `owner` speaks DLPack, and is what callers see."""
+
+    owner: Any
+    shape: tuple[int, ...]
+    dtype: DType
+
+
 @dataclass(frozen=True)
 class Settings:
     threads: int
@@ -49,7 +66,17 @@ class BoundProgram(ABC):
 
     @abstractmethod
     def run(self, inputs: Sequence[Any], times: list[StepTime] | None) -> list[Any]:
-        """Compute the outputs. If `times` is a list, time each step and append to it."""
+        """Compute the outputs. If `times` is a list, time each step and append to it.
+
+        Inputs are NumPy arrays of any layout, which must not be written to. So are the outputs.
+        """
+
+    def run_on_device(self, inputs: Sequence[Any], times: list[StepTime] | None) -> list[Any]:
+        """Like `run`, for a caller who passed tensors that the back end `takes`.
+
+        Any input may be a DeviceTensor. Outputs should be DeviceTensors that no later run changes.
+        """
+        raise NotImplementedError
 
 
 class Program(ABC):
@@ -68,7 +95,13 @@ class Program(ABC):
 
 
 class Backend(ABC):
+    """A way of running layers. It is pickled with engines, so it holds only its settings."""
+
     name: str
+
+    @property
+    def memory(self) -> Memory:
+        return Memory.SHARED
 
     def unavailable(self) -> str | None:
         """Why the back end cannot start here, or None if it can."""
@@ -83,11 +116,29 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
-        """Turn a described network of supported layers into a program. It may edit the network."""
+        """Turn a described network of supported layers into a program. It may edit the network.
+
+        If this raises, the layers go to the next back end in the list.
+        """
 
     def fingerprint(self) -> str | None:
         """All that shapes programs besides the network and the settings. None forbids caching."""
         return None
+
+    def devices(self) -> Sequence[str]:
+        """One line about each device that it could use here, for `lamella devices`."""
+        return ()
+
+    def takes(self, device: tuple[int, int]) -> bool:
+        """Whether it can read tensors in place on this DLPack device: a type and a number.
+
+        A back end that says so defines `to_host`, and its programs define `run_on_device`.
+        """
+        return False
+
+    def to_host(self, tensor: DeviceTensor) -> Array:
+        """A copy of a tensor that it takes or has made, for layers that run elsewhere."""
+        raise NotImplementedError
 
 
 def model_names(layers: Iterable[Layer]) -> tuple[str, ...]:

@@ -1,19 +1,14 @@
 """The arguments of `compile`, checked and resolved."""
 
-import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lamella.backends import Backend, Precision, Settings
+from lamella.backends import Backend, Precision, Settings, registry
 from lamella.errors import BackendError, InputError
 
-_BACKENDS = {
-    "cpu": ("lamella.backends.cpu.backend", "Cpu"),
-    "reference": ("lamella.backends.reference", "Reference"),
-}
 _MOST_THREADS = 1024
 
 
@@ -44,25 +39,12 @@ class Options:
     def start_backends(self) -> Sequence[Backend]:
         if not self.backends:
             raise BackendError(
-                f"the list of back ends is empty; choose from {', '.join(_BACKENDS)}"
+                f"the list of back ends is empty; choose from {', '.join(registry.names())}"
             )
-        return [_start(backend) for backend in self.backends]
+        return [registry.start(backend) for backend in self.backends]
 
 
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     return os.cpu_count() or 1
-
-
-def _start(choice: str | Backend) -> Backend:
-    if isinstance(choice, Backend):
-        backend = choice
-    elif isinstance(choice, str) and choice in _BACKENDS:
-        module, name = _BACKENDS[choice]
-        backend = getattr(importlib.import_module(module), name)()
-    else:
-        raise BackendError(f"there is no back end {choice!r}; choose from {', '.join(_BACKENDS)}")
-    if reason := backend.unavailable():
-        raise BackendError(f"the {backend.name} back end cannot start: {reason}")
-    return backend

@@ -1,7 +1,7 @@
 """The CPU back end's answers to the runtime's three questions."""
 
 from lamella import layers
-from lamella.backends import Backend, Program, Settings
+from lamella.backends import Backend, Memory, Program, Settings
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.operations import TYPES
 from lamella.backends.cpu.codegen.values import F32
@@ -28,6 +28,7 @@ _FLOAT_KERNELS = (
 
 class Cpu(Backend):
     name = "cpu"
+    memory = Memory.HOST
 
     def __init__(self, target: Target | None = None) -> None:
         try:

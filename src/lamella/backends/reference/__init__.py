@@ -10,6 +10,7 @@ from lamella.backends.known import KnownValues
 from lamella.backends.seam import (
     Backend,
     BoundProgram,
+    Memory,
     Program,
     Progress,
     Settings,
@@ -25,6 +26,7 @@ from lamella.sizes import Replay
 
 class Reference(Backend):
     name = "reference"
+    memory = Memory.HOST
 
     def unsupported(self, layer: Layer) -> str | None:
         return "it defines no forward method" if type(layer).forward is Layer.forward else None
