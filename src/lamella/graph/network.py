@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lamella.errors import ModelError
 from lamella.graph.description import DeclaredShape, element_type
 from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
+from lamella.graph.metadata import Metadata
 from lamella.graph.terminals import Constant, Input, Output
 
 Source: TypeAlias = OutputSlot | Layer | ArrayLike
@@ -23,6 +25,7 @@ class Network:
     """A graph of layers, from named inputs to named outputs."""
 
     def __init__(self) -> None:
+        self.metadata = Metadata()
         self._layers: dict[Layer, None] = {}
         self._names: dict[tuple[bool, str], Layer] = {}
         self._suffixes: Counter[str] = Counter()
@@ -162,18 +165,19 @@ class Network:
     def __getstate__(self) -> list[Any]:
         # Flat, because following the connections would overflow the stack on a long chain.
         position = {layer: index for index, layer in enumerate(self._layers)}
-        return [
+        entries = [
             (
                 layer.clone(),
                 [(position[source.layer], source.index) for source in layer.sources],
                 [slot.name for slot in layer.outputs],
             )
             for layer in self._layers
-        ] or [None]
+        ]
+        return [copy.deepcopy(self.metadata), *entries]
 
     def __setstate__(self, state: list[Any]) -> None:
         Network.__init__(self)
-        entries = [entry for entry in state if entry is not None]
+        self.metadata, *entries = state
         for layer, sources, names in entries:
             vars(layer).update({k: v.copy() for k, v in bodies_of(layer).items()})
             self._insert(layer, layer.name, len(sources))

@@ -9,6 +9,7 @@ from lamella.errors import ModelError
 from lamella.formats.onnx.scope import Model, Scope, opsets_of
 from lamella.formats.onnx.tensors import TensorReader
 from lamella.graph import Network
+from lamella.graph.metadata import Metadata
 
 _LARGEST = 2**31  # Bytes in a protobuf message.
 
@@ -36,7 +37,25 @@ def read_onnx(source: Path | bytes) -> tuple[Network, list[Path]]:
         scope.read_graph(proto.graph)
     except RecursionError:
         raise ModelError("the model's subgraphs or functions are nested too deeply") from None
+    scope.network.metadata = _metadata(proto)
     return scope.network, tensors.files
+
+
+def _metadata(proto: ModelProto) -> Metadata:
+    def text(value: str | bytes) -> str:
+        # Protobuf gives bytes for a string that is not UTF-8.
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return Metadata(
+        name=text(proto.graph.name),
+        description=text(proto.doc_string),
+        graph_description=text(proto.graph.doc_string),
+        producer=text(proto.producer_name),
+        producer_version=text(proto.producer_version),
+        domain=text(proto.domain),
+        version=proto.model_version,
+        properties={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+    )
 
 
 def _parse(source: Path | bytes) -> ModelProto:

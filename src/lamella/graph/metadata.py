@@ -1,0 +1,17 @@
+"""What a model says about itself."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Metadata:
+    """Notes that do not change what a network computes. They survive copying and saving."""
+
+    name: str = ""
+    description: str = ""
+    graph_description: str = ""
+    producer: str = ""
+    producer_version: str = ""
+    domain: str = ""
+    version: int = 0
+    properties: dict[str, str] = field(default_factory=dict)
