@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lamella import layers
 from lamella.backends.strided.accesses import affine, axes_of
 from lamella.formula.expression import Axis, Expression, Load, Reduction, Tensor
-from lamella.graph import Layer, Network, Shape, is_terminal
+from lamella.graph import DType, Layer, Network, Shape, is_terminal
 from lamella.layers.elementwise import Pointwise
 from lamella.layers.reshaping import Reshaping
 from lamella.sizes import same
@@ -31,6 +31,7 @@ class Fusion(NamedTuple):
     shape: Shape
     finish: Callable[[Sequence[Axis], Expression], Expression]
     must_be_dense: bool = False
+    stored_type: DType | None = None  # None is the final element's own.
 
     @staticmethod
     def none(shape: Shape) -> "Fusion":

@@ -77,6 +77,10 @@ class Lowering(ABC):
     def alone(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
         """Add the steps of an ALONE layer."""
 
+    def stored_type(self, slot: OutputSlot) -> DType:
+        """The type to keep a tensor in. If it is a narrower float, `assign` must convert."""
+        return slot.described.dtype
+
     def allocate(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
         """Memory for a tensor that only kernels will read."""
         return View.dense(shape, dtype, order)
@@ -147,7 +151,7 @@ class Lowering(ABC):
             moving = [a for a in largest.order if not same(largest.shape[a], 1)]
             # An axis along which the parts have no extent says nothing of its place in memory.
             order = largest.order if axis in moving else range(largest.rank)
-        whole = self.allocate(slot.described.shape, largest.dtype, order)
+        whole = self.allocate(slot.described.shape, self.stored_type(slot), order)
         start: Size = 0
         for view in inputs:
             self.copy(view, whole.sliced(axis, start, view.shape[axis]))
@@ -161,7 +165,7 @@ class Lowering(ABC):
         def finish(axes: Sequence[Axis], total: Expression) -> Expression:
             return self._compose(group, axes, {head.outputs[0]: total})[slot]
 
-        fusion = Fusion(slot.described.shape, finish, dense)
+        fusion = Fusion(slot.described.shape, finish, dense, self.stored_type(slot))
         return self.head(head, [self._view(source) for source in head.sources], fusion)
 
     def _render(self, group: Group, slot: OutputSlot) -> View:
@@ -170,7 +174,7 @@ class Lowering(ABC):
         accesses = Accesses([value])
         order = None if accesses.reductions else self._wanted_order(slot)
         order = order or [axes.index(axis) for axis in accesses.slowest_first(axes)]
-        target = self.allocate(slot.described.shape, slot.described.dtype, order)
+        target = self.allocate(slot.described.shape, self.stored_type(slot), order)
         self.assign("reduction" if accesses.reductions else "formula", target, axes, value)
         return target
 
@@ -209,7 +213,8 @@ class Lowering(ABC):
         described = slot.described
         if described.value is not None and (described.holds_sizes or described.value.size == 1):
             return _literals(described)
-        return Tensor(described.shape, described.dtype, lambda i: self._view(slot).tensor[i])
+        dtype = described.dtype
+        return Tensor(described.shape, dtype, lambda i: f.cast(self._view(slot).tensor[i], dtype))
 
     def _view(self, slot: OutputSlot) -> View:
         if slot not in self._views:
@@ -228,11 +233,11 @@ class Lowering(ABC):
             view.buffer is other.buffer for other in (*self._edges.inputs, *self._edges.outputs)
         )
         whole = same(product(view.shape) * view.dtype.itemsize, view.buffer.size)
-        free = view.buffer.array is None and not taken
+        free = view.buffer.array is None and not taken and view.dtype == slot.described.dtype
         if free and whole and same(view.offset, 0) and view.is_dense(range(view.rank)):
             return view
         self.begin(model_names([slot.layer]), 0)
-        target = View.dense(view.shape, view.dtype)
+        target = View.dense(view.shape, slot.described.dtype)
         self.copy(view, target)
         return target
 
