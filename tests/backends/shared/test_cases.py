@@ -1,5 +1,6 @@
 """Faults that users of other engines have met, each on every back end with fusion on and off."""
 
+import functools
 import platform
 
 import numpy as np
@@ -12,16 +13,9 @@ from tests.support.onnx_graph import Graph
 INT64_MIN = -(2**63)
 
 
-@pytest.fixture(params=[("cpu", "reference"), ("reference",)], ids=["cpu", "reference"])
-def backends(request):
-    return list(request.param)
-
-
 @pytest.fixture(params=[True, False], ids=["fused", "unfused"])
-def build(request, backends):
-    return lambda model, **options: lamella.compile(
-        model, backends=backends, fusion=request.param, **options
-    )
+def build(request, exact_backend):
+    return functools.partial(exact_backend.compile, fallback=True, fusion=request.param)
 
 
 @pytest.fixture
