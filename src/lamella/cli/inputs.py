@@ -5,12 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lamella.cli.files import decode_arrays, read_bytes
 from lamella.errors import InputError
+from lamella.files import UNNAMED, decode_arrays, read_bytes
 from lamella.graph import Array, TensorSpec
 from lamella.images import Preparation, read_image
-
-_UNNAMED = "arr_0"  # What numpy.savez calls an array that was given no name.
 
 
 def check_present(arguments: Sequence[str]) -> None:
@@ -18,6 +16,18 @@ def check_present(arguments: Sequence[str]) -> None:
     for argument in arguments:
         if "=" not in argument and not os.path.exists(argument):
             raise InputError(f"cannot read {argument}: there is no such file")
+
+
+def one_run(
+    arguments: Sequence[str] | None, specs: Sequence[TensorSpec], preparation: Preparation
+) -> dict[str, Array]:
+    """The arrays for a command that looks at one run. Some inputs may still be missing."""
+    files = InputFiles(arguments or [], specs, preparation)
+    if len(files.unnamed) > 1:
+        raise InputError(
+            "this command takes one set of inputs; pass one file, or NAME=FILE for each"
+        )
+    return next(files.runs())[1]
 
 
 class InputFiles:
@@ -60,7 +70,7 @@ class InputFiles:
         raw = read_bytes(path)
         arrays = decode_arrays(raw, path)
         if isinstance(arrays, dict):
-            if name is None and (list(arrays) != [_UNNAMED] or _UNNAMED in self.specs):
+            if name is None and (list(arrays) != [UNNAMED] or UNNAMED in self.specs):
                 for member, array in arrays.items():
                     self._assign(member, path, array)
                 return

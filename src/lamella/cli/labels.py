@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lamella.cli.files import read_bytes
 from lamella.errors import InputError
+from lamella.files import read_bytes
 
 _NUMBERED = re.compile(r'"?(\d{1,9})"?(?:\s*[:,;|]\s*|[.)]?\s+)(.+)')
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from lamella.cli.display import plain, print_table
-from lamella.cli.files import tensors_of
 from lamella.cli.labels import LabelFile
 from lamella.errors import InputError
+from lamella.files import tensors_of
 from lamella.graph import Array
 
 _VALUES_SHOWN = 4

@@ -7,44 +7,38 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import lamella
 from lamella.cli import options
 from lamella.cli.display import duration, note, plain, progress_display
-from lamella.cli.files import check_destination, tensors_of, write_npz
 from lamella.cli.inputs import InputFiles, check_present
 from lamella.cli.labels import LabelFile
+from lamella.cli.options import option
 from lamella.cli.results import print_summary, print_top
 from lamella.errors import InputError
+from lamella.files import check_destination, replacing, tensors_of, write_npz
 from lamella.graph import Array
-from lamella.images import Fit, Preparation
-
-
-def _option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, **settings)
+from lamella.images import Fit
 
 
 def run(
     model: options.Model,
     inputs: options.Inputs = None,
-    labels: Annotated[Path | None, _option("FILE", "Class names: one a line, or JSON.")] = None,
+    labels: Annotated[Path | None, option("FILE", "Class names: one a line, or JSON.")] = None,
     top: Annotated[
-        int | None, _option("K", "Show the K best classes; 5 with --labels.", min=1)
+        int | None, option("K", "Show the K best classes; 5 with --labels.", min=1)
     ] = None,
-    save: Annotated[Path | None, _option("FILE.npz", "Save the outputs.", "--save", "-o")] = None,
-    size: Annotated[str | None, _option("HxW", "Picture size, if the model's is open.")] = None,
-    fit: Annotated[
-        Fit, typer.Option(help="How a picture gets the input's proportions.")
-    ] = Fit.CROP,
-    scale: Annotated[float | None, _option("X", "The level of white: 1, or 255.")] = None,
-    mean: Annotated[str | None, _option("R,G,B", "Subtracted from a picture's levels.")] = None,
-    deviation: Annotated[
-        str | None, _option("R,G,B", "Divides them next.", "--deviation", "--std")
-    ] = None,
-    bgr: Annotated[bool, typer.Option("--bgr", help="Put a picture's blue channel first.")] = False,
+    save: Annotated[Path | None, option("FILE.npz", "Save the outputs.", "--save", "-o")] = None,
+    size: options.Size = None,
+    fit: options.Fitting = Fit.CROP,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    deviation: options.Deviation = None,
+    bgr: options.Bgr = False,
+    weights: options.Weights = None,
     outputs: options.Outputs = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
     threads: options.Threads = None,
     fusion: options.Fusion = True,
     winograd: options.Winograd = True,
@@ -57,27 +51,17 @@ def run(
     Example: lamella run resnet50.onnx cat.jpg --labels labels.txt
     """
     # The cheap checks come first, so that a slip does not cost a compile.
-    preparation = Preparation(
-        size=None if size is None else _picture_size(size),
-        fit=fit,
-        scale=scale,
-        mean=options.parse_numbers(mean, "--mean"),
-        deviation=options.parse_numbers(deviation, "--deviation"),
-        bgr=bgr,
-    )
+    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
     check_present(inputs or [])
     label_file = None if labels is None else LabelFile(labels)
     if save is not None:
-        check_destination(save)
+        check_destination(save, ".npz")
 
     began = time.perf_counter()
     with progress_display() as progress:
         engine = lamella.compile(
-            model,
-            backends=options.parse_names(backends),
-            threads=threads,
-            fusion=fusion,
-            winograd=winograd,
+            options.source_of(model, weights),
+            **options.compiling(backends, precision, threads, fusion, winograd),
             outputs=outputs or None,
             progress=progress,
         )
@@ -100,7 +84,8 @@ def run(
         if save is not None:
             kept.append(tensors_of(result))
     if save is not None:
-        write_npz(save, _joined(kept))
+        with replacing(save) as file:
+            write_npz(file, _joined(kept))
         note(f"saved {save}")
     _note_pictures(files)
     note(f"first result after {duration(elapsed)}, compiling included")
@@ -121,13 +106,6 @@ def _run_once(
                     "other sizes, such as multiples of 32, set them with --size HxW."
                 ) from None
         raise
-
-
-def _picture_size(text: str) -> tuple[int, int]:
-    sizes = options.parse_sizes(text, "--size", "480x640 (height first)")
-    if len(sizes) > 2:
-        raise InputError(f"--size takes a height and a width such as 480x640, but got {text!r}")
-    return sizes[0], sizes[-1]
 
 
 def _joined(runs: Sequence[dict[str, Array]]) -> dict[str, Array]:

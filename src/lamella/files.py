@@ -3,9 +3,10 @@
 import io
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from lamella.errors import InputError
 from lamella.graph import Array
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK"
+UNNAMED = "arr_0"  # What numpy.savez calls an array that was given no name.
 
 
 def read_bytes(path: Path) -> bytes:
@@ -60,27 +62,47 @@ def tensors_of(outputs: Mapping[str, Any]) -> dict[str, Array]:
     return tensors
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, *suffixes: str) -> None:
     """Refuse, before any work is done, a place where results could not be saved."""
-    if path.suffix.lower() != ".npz" or path.is_dir():
-        raise InputError(f"cannot save to {path}: name a file that ends in .npz")
+    if path.is_dir() or (suffixes and path.suffix.lower() not in suffixes):
+        ending = f" that ends in {' or '.join(suffixes)}" if suffixes else ", not a folder"
+        raise InputError(f"cannot save to {path}: name a file{ending}")
     if not path.parent.is_dir():
         raise InputError(f"cannot save to {path}: there is no folder {path.parent}")
 
 
-def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write the whole file or, on any failure, leave what was there."""
-    target = path.resolve()  # A link stays a link.
-    draft = target.with_name(f".lamella-{os.getpid()}.part")
+@contextmanager
+def replacing(path: str | os.PathLike[str], drafts: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file to write, which takes the place of `path` whole or, on any failure, not at all.
+
+    Until then it lies in the folder `drafts`, or else beside `path`.
+    """
+    target = Path(path).resolve()  # A link stays a link.
+    draft = (drafts or target.parent) / f".lamella-{os.urandom(8).hex()}.part"
     try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            with target.open("wb") as stream:  # A device or a pipe must not be replaced.
+                yield stream
+            return
         try:
-            # Not numpy.savez, which mistakes an array named "file" for its own argument.
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
+            with draft.open("xb") as file:
+                yield file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot save to {path}: {error.strerror}") from None
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b"") -> None:
+    # Not numpy.savez, which mistakes an array named "file" for its own argument.
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""Seeing inside a model: counting, drawing, profiling and comparing."""
