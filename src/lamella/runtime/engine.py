@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from lamella.backends import Step, StepTime
 from lamella.backends.seam import Progress
 from lamella.errors import InputError, ModelError
 from lamella.graph import Kind, Network, TensorDescription, TensorSpec
+from lamella.graph.metadata import Metadata
 from lamella.runtime.inputs import check_inputs, owned
 from lamella.runtime.options import Options
 from lamella.runtime.planner import Context, Plan, unplanned_steps
@@ -50,6 +52,11 @@ class Engine:
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._outputs
+
+    @property
+    def metadata(self) -> Metadata:
+        """What the model says about itself."""
+        return copy.deepcopy(self._stage.network.metadata)
 
     @property
     def steps(self) -> tuple[Step, ...]:
