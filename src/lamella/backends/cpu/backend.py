@@ -5,6 +5,7 @@ from lamella.backends import Backend, Memory, Program, Settings
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.operations import TYPES
 from lamella.backends.cpu.codegen.values import F32
+from lamella.backends.cpu.kernels.scatter import unscatterable
 from lamella.backends.cpu.lowering import CpuLowering
 from lamella.backends.cpu.program import CpuProgram
 from lamella.backends.cpu.render import unrenderable
@@ -42,7 +43,7 @@ class Cpu(Backend):
         hand_scheduled = isinstance(layer, _FLOAT_KERNELS)
         # A Shape is never run: planning folds it.
         has_formula = type(layer).formula is not Layer.formula or isinstance(layer, layers.Shape)
-        if not (hand_scheduled or has_formula):
+        if not (hand_scheduled or has_formula or isinstance(layer, layers.Scatter)):
             return f"it has no kernel for {layer.type}"
         slots = (*layer.sources, *layer.outputs)
         if any(slot.description is None for slot in slots):
@@ -55,6 +56,8 @@ class Cpu(Backend):
         if hand_scheduled:
             dtype = layer.outputs[0].described.dtype
             return None if dtype == F32 else f"it has no {dtype} kernel for {layer.type}"
+        if isinstance(layer, layers.Scatter):
+            return unscatterable(layer)
         if isinstance(layer, Reshaping | layers.Concat):
             return None
         elements = elements_of(layer)

@@ -9,6 +9,7 @@ from lamella.backends.cpu.kernels.convolution import convolve
 from lamella.backends.cpu.kernels.formula import arranged, assign
 from lamella.backends.cpu.kernels.matmul import multiply
 from lamella.backends.cpu.kernels.recurrent import recur
+from lamella.backends.cpu.kernels.scatter import scatter
 from lamella.backends.cpu.kernels.sliding import pool
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion, Role, plain_role
@@ -24,7 +25,7 @@ class CpuLowering(Lowering):
         self.schedule, self.least_channels = schedule, schedule.target.lanes
 
     def role_of(self, layer: Layer) -> Role:
-        if isinstance(layer, layers.Attention | layers.Recurrent):
+        if isinstance(layer, layers.Attention | layers.Recurrent | layers.Scatter):
             return Role.ALONE
         if isinstance(layer, layers.Convolution | layers.MatMul) or _is_plain_pooling(layer):
             return Role.HEAD
@@ -52,6 +53,8 @@ class CpuLowering(Lowering):
     def alone(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
         if isinstance(layer, layers.Attention):
             return [attend(self.schedule, layer, inputs)]
+        if isinstance(layer, layers.Scatter):
+            return [scatter(self.schedule, layer, inputs)]
         assert isinstance(layer, layers.Recurrent)
         return recur(self.schedule, layer, inputs)
 

@@ -1,0 +1,61 @@
+"""Scatter: a copy of the data, and then the updates in their order, on one thread."""
+
+from collections.abc import Sequence
+
+from lamella import layers
+from lamella.backends.cpu.kernels.formula import copy
+from lamella.backends.cpu.render import Scope
+from lamella.backends.cpu.schedule import Schedule
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.views import View
+from lamella.formula.expression import Expression, apply
+from lamella.formula.functions import checked
+from lamella.sizes import product, same
+
+_OPERATIONS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+
+
+def unscatterable(layer: layers.Scatter) -> str | None:
+    data = layer.sources[0].described
+    if layer.reduction != "none" and (layer.reduction == "mean" or data.dtype.kind == "b"):
+        return f"it has no kernel for the {layer.reduction} of {data.dtype} updates"
+    # An index that is out of range is reported and then read as zero, which must be in range.
+    return "the data is empty" if product(data.shape) == 0 else None
+
+
+def scatter(schedule: Schedule, layer: layers.Scatter, inputs: Sequence[View]) -> View:
+    data, indices, updates = inputs
+    target, axes = View.dense(data.shape, data.dtype), axes_of(updates.shape)
+    copy(schedule, data, target)
+    places: list[Expression]
+    if layer.mode == "element":
+        places = list(axes)
+        places[layer.axis] = checked(indices.tensor[axes], data.shape[layer.axis])
+    else:
+        end, sizes = indices.rank - 1, data.shape[: int(indices.shape[-1])]
+        places = [checked(indices.tensor[(*axes[:end], n)], s) for n, s in enumerate(sizes)]
+        places += axes[end:]
+    value = updates.tensor[axes]
+    if layer.reduction != "none":
+        value = apply(_OPERATIONS[layer.reduction], target.tensor[places], value)
+    store = Access.of(target, places)
+    accesses = Accesses([*(index for index, _ in store.computed), value], store)
+    runs = accesses.runs(axes)
+    in_rows = layer.mode == "nd" and runs and same(store.strides.get(runs[-1].axes[-1], 0), 1)
+    vector = runs[-1] if in_rows else None
+
+    with schedule.kernel("scatter") as k:
+
+        def nest(scope: Scope, loops: Sequence[Run]) -> None:
+            # Nothing is hoisted: an update must read what the one before it stored.
+            if not loops:
+                scope.store(value)
+            elif loops[0] is vector:
+                for start, lanes in k.vectors(k.size(loops[0].extent)):
+                    nest(scope.along(loops[0], start, lanes), ())
+            else:
+                for position in k.range(k.size(loops[0].extent)):
+                    nest(scope.at(loops[:1], [position]), loops[1:])
+
+        nest(Scope(k, accesses), runs)
+    return target
