@@ -12,7 +12,14 @@ from lamella.errors import BackendError, InputError, LamellaError, ModelError, U
 if TYPE_CHECKING:
     from lamella import formula, layers
     from lamella.formats import load
-    from lamella.graph import Layer, Network, TensorDescription, TensorSpec
+    from lamella.graph import (
+        Layer,
+        Network,
+        TensorDescription,
+        TensorSpec,
+        register_layer,
+        unregister_layer,
+    )
     from lamella.runtime import Engine, compile
 
 # The module that defines each name. A name that is a module itself needs no entry.
@@ -24,6 +31,8 @@ _HOMES = {
     "TensorSpec": "graph",
     "compile": "runtime",
     "load": "formats",
+    "register_layer": "graph",
+    "unregister_layer": "graph",
 }
 
 __all__ = [
@@ -41,6 +50,8 @@ __all__ = [
     "formula",
     "layers",
     "load",
+    "register_layer",
+    "unregister_layer",
 ]
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -12,8 +12,10 @@ from lamella.graph.description import (
     element_type,
 )
 from lamella.graph.evaluate import Call, ControlFlow, describe_layer, evaluate, run_layer
-from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
+from lamella.graph.layer import Layer, Origin
 from lamella.graph.network import Network, bodies_of
+from lamella.graph.registry import register_layer, unregister_layer
+from lamella.graph.slots import InputSlot, OutputSlot
 from lamella.graph.terminals import (
     Constant,
     Input,
@@ -49,5 +51,7 @@ __all__ = [
     "element_type",
     "evaluate",
     "is_terminal",
+    "register_layer",
     "run_layer",
+    "unregister_layer",
 ]

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lamella.errors import InputError, ModelError, UnsupportedError
-from lamella.graph.description import Array, TensorDescription
+from lamella.graph import custom
+from lamella.graph.blobs import placed_blobs
+from lamella.graph.description import Array, TensorDescription, element_type
 from lamella.graph.layer import Layer, OutputSlot
-from lamella.graph.network import Network
+from lamella.graph.network import Network, arity_fault, with_blobs
 from lamella.graph.terminals import Input, Output
 
 Call: TypeAlias = Callable[[Network, Sequence[Any]], list[Any]]
@@ -40,7 +42,7 @@ def evaluate(network: Network, inputs: Sequence[Any]) -> list[Any]:
     for layer in network.ordered():
         if isinstance(layer, Input | Output):
             continue
-        arguments = [values[source] for source in layer.sources]
+        arguments = [read_only(values[source]) for source in layer.sources]
         describe_layer(layer, [TensorDescription.of(argument) for argument in arguments])
         values.update(zip(layer.outputs, run_layer(layer, arguments), strict=True))
         for source in layer.sources:
@@ -53,22 +55,36 @@ def evaluate(network: Network, inputs: Sequence[Any]) -> list[Any]:
 def describe_layer(layer: Layer, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
     """Apply a layer's shape rule. An error names the layer and what it was given."""
     try:
-        outputs = layer.describe(inputs)
+        outputs = custom.describe(layer, inputs) if layer.custom else layer.describe(inputs)
     except (ModelError, InputError, UnsupportedError) as error:
         given = ", ".join(map(str, inputs))
-        raise type(error)(f"{layer.label} cannot take {given or 'its form'}: {error}") from None
-    if len(outputs) != len(layer.outputs):
+        message = f"{layer.label} cannot take {given or 'its form'}: {error}{_wiring(layer)}"
+        raise type(error)(message) from error.__cause__
+    count = len(layer.outputs) or layer.output_count
+    if len(outputs) != count:
         raise ModelError(
-            f"{layer.label} has {len(layer.outputs)} outputs, "
-            f"but its shape rule gives {len(outputs)}"
+            f"{layer.label} has {count} outputs, but its shape rule gives {len(outputs)}"
         )
     return outputs
+
+
+def run_alone(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
+    """What `Layer.run` does."""
+    complete = layer.network is not None and len(inputs) >= len(layer.inputs)
+    arguments = [_argument(x) for x in with_blobs(inputs, () if complete else placed_blobs(layer))]
+    if fault := arity_fault(layer, len(arguments)):
+        raise InputError(fault)
+    describe_layer(layer, [TensorDescription.of(argument) for argument in arguments])
+    results = run_layer(layer, arguments)
+    return [y.copy() if isinstance(y, np.ndarray) and not y.flags.writeable else y for y in results]
 
 
 def run_layer(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
     """Call a layer's `forward`. An error names the layer."""
     with blamed_on(layer), np.errstate(all="ignore"):
-        outputs: list[Any] = layer.forward(inputs)
+        outputs: list[Any] = (
+            custom.forward(layer, inputs) if layer.custom else layer.forward(inputs)
+        )
     return [x if x is None or isinstance(x, list) else np.asarray(x) for x in outputs]
 
 
@@ -77,4 +93,33 @@ def blamed_on(layer: Layer) -> Iterator[None]:
     try:
         yield
     except (ModelError, InputError, UnsupportedError) as error:
-        raise type(error)(f"{layer.label}: {error}") from None
+        raise type(error)(f"{layer.label}: {error}") from error.__cause__
+
+
+def read_only(value: Any) -> Any:
+    """An array as a view that cannot be written to. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def _argument(value: Any) -> Any:
+    is_sequence = isinstance(value, list) and value and isinstance(value[0], np.ndarray)
+    if value is None or is_sequence:
+        return value
+    array = np.asarray(value)
+    plain = array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic)
+    return read_only(array.astype(np.float32 if plain else element_type(array.dtype), copy=False))
+
+
+def _wiring(layer: Layer) -> str:
+    """Which tensor is at which slot, so that the reader of an error can find the misshapen one."""
+    labels = dict(enumerate(layer.input_labels))
+    slots = [
+        f"input {slot.index}{f' ({labels[slot.index]})' if slot.index in labels else ''} "
+        f"is {slot.source.name!r}"
+        for slot in layer.inputs[:8]
+        if slot.connected
+    ]
+    return f" [{', '.join(slots)}]" if slots else ""

@@ -1,20 +1,56 @@
-"""A layer, and the slots that connect it to others."""
+"""A layer: what its class defines, and what all layers share."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from lamella.errors import ModelError
 from lamella.formula.expression import Tensor
-from lamella.graph.description import Array, TensorDescription
+from lamella.graph.description import Array, DType, TensorDescription
+from lamella.graph.slots import InputSlot, OutputSlot
 from lamella.sizes import Size, product
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from lamella.graph.blobs import Blobs
     from lamella.graph.network import Network
+
+__all__ = ["InputSlot", "Layer", "Origin", "OutputSlot"]
+
+# What a clone keeps besides the attributes, and how a new layer starts.
+_KEPT: dict[str, Any] = {
+    "_name": "",
+    "_type": None,
+    "_output_count": 1,
+    "_held": (),
+    "_finalized": False,
+    "attached": (),
+    "backend": None,
+    "guid": 0,
+    "origins": (),
+}
+_set = object.__setattr__  # Planning makes layers by the thousand, so it skips `__setattr__`.
+
+
+def _restart_guids() -> None:
+    """Count from a random start: unique enough among processes, cheap, and exact in JSON."""
+    global _guids
+    _guids = itertools.count(int.from_bytes(os.urandom(7)) >> 4)
+
+
+_guids: itertools.count[int]
+_restart_guids()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_guids)
 
 
 class Origin(NamedTuple):
@@ -24,76 +60,6 @@ class Origin(NamedTuple):
     type: str
 
 
-class OutputSlot:
-    """A tensor: one output of a layer, which any number of input slots may read."""
-
-    __slots__ = ("_readers", "description", "index", "layer", "name")
-
-    def __init__(self, layer: Layer, index: int, name: str) -> None:
-        self.layer, self.index, self.name = layer, index, name
-        self.description: TensorDescription | None = None  # Set while planning for an input size.
-        self._readers: dict[InputSlot, None] = {}
-
-    @property
-    def readers(self) -> list[InputSlot]:
-        return list(self._readers)
-
-    @property
-    def reader_count(self) -> int:
-        return len(self._readers)
-
-    @property
-    def described(self) -> TensorDescription:
-        """The description, for code that runs only on planned networks."""
-        assert self.description is not None
-        return self.description
-
-    def redirect(self, to: OutputSlot) -> None:
-        """Make every reader of this tensor read another."""
-        for reader in self.readers:
-            reader.connect(to)
-
-    def __repr__(self) -> str:
-        return f"<output {self.index} of {self.layer.label}>"
-
-
-class InputSlot:
-    """One input of a layer, which reads one output slot."""
-
-    __slots__ = ("_source", "index", "layer")
-
-    def __init__(self, layer: Layer, index: int) -> None:
-        self.layer, self.index = layer, index
-        self._source: OutputSlot | None = None
-
-    @property
-    def connected(self) -> bool:
-        return self._source is not None
-
-    @property
-    def source(self) -> OutputSlot:
-        if self._source is None:
-            raise ModelError(f"input {self.index} of {self.layer.label} is not connected")
-        return self._source
-
-    def connect(self, source: OutputSlot) -> None:
-        if source.layer.network is not self.layer.network:
-            raise ModelError(
-                f"{self.layer.label} cannot read {source.layer.label}: it is not in this network"
-            )
-        self.disconnect()
-        self._source = source
-        source._readers[self] = None
-
-    def disconnect(self) -> None:
-        if self._source is not None:
-            del self._source._readers[self]
-            self._source = None
-
-    def __repr__(self) -> str:
-        return f"<input {self.index} of {self.layer.label}>"
-
-
 class Layer:
     """One operation: its attributes, its shape rule, its NumPy meaning and its formula.
 
@@ -101,27 +67,58 @@ class Layer:
     place in its network lives in `__slots__`, so that `vars(layer)` is the attributes alone.
     """
 
-    __slots__ = ("__dict__", "inputs", "name", "network", "origins", "outputs")
+    __slots__ = ("__dict__", "id", "inputs", "network", "outputs", *_KEPT)
 
     arity: ClassVar[tuple[int, int | None]] = (1, 1)  # The least and the most inputs.
+    input_labels: ClassVar[tuple[str, ...]] = ()  # Names for slots, as in the pin "conv.weights".
+    output_labels: ClassVar[tuple[str, ...]] = ()
+    custom: ClassVar[bool] = False  # Whether the class is a user's own.
+    in_place: ClassVar[bool] = False  # Whether `forward` may write to its first input.
+    float32_only: ClassVar[bool] = False  # Whether other floats must be converted around it.
 
-    name: str
     network: Network | None
+    id: int  # Unique in the network, never reused, and kept by its copies. -1 outside one.
+    guid: int  # Shared only with clones.
+    backend: str | None  # The name of the back end that the layer is pinned to.
     inputs: list[InputSlot]
     outputs: list[OutputSlot]
     origins: tuple[Origin, ...]  # The node that this layer came from, then those merged into it.
+    attached: tuple[Layer, ...]  # The layers that `fuse` and `absorb_activation` took, in order.
+    _name: str
+    _type: str | None
+    _output_count: int
+    _held: tuple[tuple[int | None, Array], ...]  # Blobs that wait for a network.
+    _finalized: bool
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls.__hash__ is None and dataclasses.is_dataclass(cls):
+            # A plain @dataclass compares by value, but two equal layers are still two layers.
+            cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
         layer = super().__new__(cls)
-        layer.name, layer.network, layer.origins = "", None, ()
-        layer.inputs, layer.outputs = [], []
+        for name, value in _KEPT.items():
+            _set(layer, name, value)
+        _set(layer, "guid", next(_guids))
+        _set(layer, "id", -1)
+        _set(layer, "network", None)
+        _set(layer, "inputs", [])
+        _set(layer, "outputs", [])
         return layer
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.custom = not cls.__module__.startswith("lamella.")
+        if (
+            cls.custom
+            and cls.arity is Layer.arity
+            and all(base is Layer or getattr(base, "custom", True) for base in cls.__bases__)
+        ):
+            cls.arity = (0, None)
 
     # What a kind of layer defines.
 
     @property
     def output_count(self) -> int:
-        return 1
+        return self._output_count
 
     @property
     def deterministic(self) -> bool:
@@ -129,8 +126,12 @@ class Layer:
         return True
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        """The shape rule. It raises ModelError for all that `forward` could not compute."""
-        return [TensorDescription(x.shape, x.dtype) for x in inputs[: self.output_count]]
+        """The shape rule. It raises ModelError for all that `forward` could not compute.
+
+        By default each output is like the input of its index or, lacking that, like the first.
+        """
+        like = [*inputs, *inputs[:1] * self.output_count][: self.output_count]
+        return [TensorDescription(x.shape, x.dtype) for x in like]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs in plain NumPy. Inputs are read-only, and outputs may be views of them."""
@@ -159,15 +160,114 @@ class Layer:
         """The arithmetic of one run, a multiply-add counting as two."""
         return sum(product(output.shape) for output in outputs)
 
-    # What all layers share.
+    # Further hooks, for users' layers. docs/custom-layers.md shows each at work.
+
+    def finalize(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> None:
+        """Prepare for these exact shapes. It is called on a clone, which then serves only them."""
+
+    def scratch(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        """Working buffers. A layer that defines this gets them as `forward`'s second argument."""
+        return []
+
+    def supports(self, backend: str) -> bool:
+        """Whether the layer may be given to the back end of this name."""
+        return True
+
+    def node_builder(self, backend: str) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
+        """The method `<backend>_node`, such as `halide_node` or `openvino_node`, if there is one.
+
+        It takes the inputs, and returns the outputs, as that back end's own objects.
+        """
+        return getattr(self, f"{backend}_node", None)
+
+    def scale_shift(self) -> tuple[ArrayLike, ArrayLike] | None:
+        """If the layer is `x * scale + shift` along axis 1: those two, as numbers or vectors."""
+        return None
+
+    def absorb_activation(self, activation: Layer) -> bool:
+        """Take on the work of the activation that follows, and say whether it did."""
+        return False
+
+    def fuse(self, following: Layer) -> bool:
+        """Take on the work of the layer that follows, and say whether it did."""
+        return False
+
+    def unfuse(self) -> None:
+        """Forget all that `fuse` and `absorb_activation` took on."""
+
+    @classmethod
+    def from_parameters(
+        cls, parameters: Mapping[str, Any] | str, blobs: Sequence[ArrayLike] = ()
+    ) -> Layer:
+        """A layer from a dict or from `parameters` text. On `Layer`, "type" names the class."""
+        from lamella.graph.parameters import from_parameters
+
+        return from_parameters(cls, parameters, blobs)
+
+    # What all layers share. The modules that do the work need this class, so they come in late.
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise ModelError(f"a layer's name must be text, but got {name!r}")
+        if self.network is None:
+            _set(self, "_name", name)
+        elif name != self._name:
+            self.network._retitle(self, name)
 
     @property
     def type(self) -> str:
-        return type(self).__name__
+        """The name of the class or, for a registered one, that which it was made under."""
+        return self._type or type(self).__name__
+
+    @type.setter
+    def type(self, name: str) -> None:
+        self._type = name
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @property
+    def parameters(self) -> str:
+        """The type, name, pinned back end and attributes, as JSON that `from_parameters` reads."""
+        from lamella.graph.parameters import to_text
+
+        return to_text(self)
+
+    @property
+    def blobs(self) -> Blobs:
+        """The constant inputs, as a list that can be edited."""
+        from lamella.graph.blobs import Blobs
+
+        return Blobs(self)
+
+    @blobs.setter
+    def blobs(self, values: Iterable[ArrayLike]) -> None:
+        self.blobs.replace(values)
+
+    @property
+    def priority(self) -> int:
+        """The layer's depth, above that of all it reads. Inputs have 0, outputs the most."""
+        return self._home().priorities()[self]
+
+    @property
+    def data_type(self) -> DType | None:
+        """The element type of the first input, or else output. None if only a run can tell."""
+        from lamella.graph.validation import type_of
+
+        return type_of(self._home(), self.inputs[0].source if self.inputs else self.outputs[0])
+
+    @property
+    def merged_names(self) -> tuple[str, ...]:
+        """The names of the layers that were merged into this one."""
+        return tuple(origin.name for origin in self.origins[1:])
 
     @property
     def sources(self) -> list[OutputSlot]:
@@ -179,17 +279,56 @@ class Layer:
         name, type_name = self.origins[0] if self.origins else (self.name, self.type)
         return f"layer {name!r} ({type_name})" if name else f"a {type_name} layer"
 
-    def absorb(self, others: Iterable[Layer]) -> None:
-        """Record that this layer now does the work of others too."""
-        merged = (origin for other in others for origin in other.origins)
-        self.origins = tuple(dict.fromkeys((*self.origins, *merged)))
+    def run(self, *inputs: Any) -> list[Any]:
+        """Compute the outputs of this layer alone, with checks. Its blobs may be left out."""
+        from lamella.graph.evaluate import run_alone
 
-    def clone(self) -> Self:
-        """An unconnected layer with the same name, origins and attributes."""
+        return run_alone(self, inputs)
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Layer, hook)
+
+    def expect_outputs(self, count: int) -> None:
+        """Set the number of outputs, for a class that does not state `output_count`."""
+        self._output_count = count
+
+    def absorb(self, others: Iterable[Layer]) -> None:
+        """Record that this layer now does the work of others too, and take over their pin."""
+        origins = dict.fromkeys(self.origins)
+        for other in others:
+            origins.update(dict.fromkeys(other.origins))
+            _set(self, "backend", self.backend or other.backend)
+        _set(self, "origins", tuple(origins))
+
+    def clone(self, *, blobs: bool = False) -> Self:
+        """An unconnected layer with the same name, GUID, pin and attributes.
+
+        With `blobs` it takes its weights along, and is then added with its other inputs only.
+        """
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self))
-        twin.name, twin.origins = self.name, self.origins
+        for name in _KEPT:
+            _set(twin, name, getattr(self, name))
+        if self.custom:
+            # Hooks may add to a list, which must not reach the user's own layer.
+            own = vars(twin)
+            own.update({k: v.copy() for k, v in own.items() if isinstance(v, list | dict | set)})
+        if blobs:
+            from lamella.graph.blobs import placed_blobs
+
+            twin._held = placed_blobs(self)
         return twin
+
+    def __copy__(self) -> Self:
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A layer is pickled without its neighbours: its network restores the connections.
+        attributes = {
+            name: _ByValue(value) if isinstance(value, FunctionType) else value
+            for name, value in vars(self).items()
+        }
+        return _restore, (type(self), attributes, [getattr(self, name) for name in _KEPT])
 
     def __setattr__(self, name: str, value: Any) -> None:
         choices = _choice_fields(type(self)).get(name)  # type: ignore[arg-type]
@@ -199,7 +338,33 @@ class Layer:
                     f"{self.type} has no {name} {value!r}; choose from {', '.join(choices)}"
                 )
             value = choices(value)
+        elif name == "backend" and not isinstance(value, str | None):
+            raise ModelError(f"pin a layer with a back end's name, such as 'cpu', not {value!r}")
         super().__setattr__(name, value)
+
+    def _home(self) -> Network:
+        if self.network is None:
+            raise ModelError(f"{self.label} is in no network; add it to one first")
+        return self.network
+
+
+class _ByValue(NamedTuple):
+    """A function in a pickle. Python's own pickle cannot carry a lambda or a closure."""
+
+    function: FunctionType
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.function),)
+
+
+def _restore(cls: type[Layer], attributes: dict[str, Any], kept: list[Any]) -> Layer:
+    layer = cls.__new__(cls)
+    vars(layer).update(attributes)
+    for name, value in zip(_KEPT, kept, strict=True):
+        _set(layer, name, value)
+    return layer
 
 
 @functools.cache

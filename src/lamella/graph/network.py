@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lamella.errors import ModelError
-from lamella.graph.description import DeclaredShape, element_type
+from lamella.graph import pins, surgery
+from lamella.graph.description import DeclaredShape, TensorDescription, element_type
 from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
 from lamella.graph.metadata import Metadata
+from lamella.graph.pins import InputPin, OutputPin
 from lamella.graph.terminals import Constant, Input, Output
 
 Source: TypeAlias = OutputSlot | Layer | ArrayLike
@@ -29,6 +31,8 @@ class Network:
         self._layers: dict[Layer, None] = {}
         self._names: dict[tuple[bool, str], Layer] = {}
         self._suffixes: Counter[str] = Counter()
+        self._next_id = 0
+        self._priorities: dict[Layer, int] | None = None
 
     # Looking.
 
@@ -45,35 +49,92 @@ class Network:
     def outputs(self) -> list[Output]:
         return [layer for layer in self._layers if isinstance(layer, Output)]
 
-    def layer(self, name: str) -> Layer:
-        """The layer of this name. An output's name counts only if no other layer has it."""
-        found = self._names.get((False, name)) or self._names.get((True, name))
+    def layer(self, key: str | int | Layer) -> Layer:
+        """The layer of this name or id. An output's name counts only if no other layer has it."""
+        if isinstance(key, Layer):
+            if key.network is not self:
+                raise ModelError(f"{key.label} is not in this network")
+            return key
+        if isinstance(key, str):
+            found = self._names.get((False, key)) or self._names.get((True, key))
+        else:
+            found = next((layer for layer in self._layers if layer.id == key), None)
         if found is None:
-            raise ModelError(f"the network has no layer named {name!r}")
+            how = "named" if isinstance(key, str) else "with the id"
+            raise ModelError(f"the network has no layer {how} {key!r}")
         return found
+
+    def tensor(self, pin: OutputPin) -> OutputSlot:
+        """The tensor of this name, or at the pin `layer`, `layer.index` or `layer.label`."""
+        return pins.output_slot(self, pin)
 
     def tensors(self) -> dict[str, OutputSlot]:
         """Every tensor by its name, and by the names of the outputs and the layer that bear it."""
         named = {layer.name: layer.outputs[0] for layer in self._layers if layer.outputs}
         named |= {slot.name: slot for layer in self._layers for slot in layer.outputs}
-        return named | {output.name: output.sources[0] for output in self.outputs}
+        return named | {
+            output.name: output.sources[0] for output in self.outputs if output.inputs[0].connected
+        }
 
-    def ordered(self) -> list[Layer]:
+    def ordered(self, among: Collection[Layer] | None = None) -> list[Layer]:
         """Every layer after those that it reads, and otherwise in the order of their adding."""
-        layers = self.layers
+        layers = self.layers if among is None else [x for x in self._layers if x in among]
         position = {layer: index for index, layer in enumerate(layers)}
-        waiting = {layer: len(layer.sources) for layer in layers}
-        ready = [position[layer] for layer in layers if not layer.inputs]
+        waiting = {layer: sum([s.layer in position for s in layer.sources]) for layer in layers}
+        ready = [position[layer] for layer in layers if not waiting[layer]]
         order = []
         while ready:
             order.append(layers[heapq.heappop(ready)])
             for reader in (r.layer for slot in order[-1].outputs for r in slot.readers):
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    heapq.heappush(ready, position[reader])
+                if reader in waiting:
+                    waiting[reader] -= 1
+                    if not waiting[reader]:
+                        heapq.heappush(ready, position[reader])
         if len(order) < len(layers):
             raise ModelError(_describe_cycle(waiting))
         return order
+
+    def priorities(self) -> Mapping[Layer, int]:
+        """Each layer's `priority`. They are found again after any edit."""
+        if self._priorities is None:
+            whole = self.copy()
+            for layer in whole:
+                layer.inputs = [slot for slot in layer.inputs if slot.connected]
+            depths: dict[int, int] = {}
+            for layer in whole.ordered():
+                depths[layer.id] = 1 + max((depths[s.layer.id] for s in layer.sources), default=-1)
+            inner = (depths[x.id] for x in self._layers if not isinstance(x, Output))
+            last = 1 + max(inner, default=0)
+            self._priorities = {x: last if isinstance(x, Output) else depths[x.id] for x in self}
+        return self._priorities
+
+    def visit(self, visitor: Callable[[Layer], object]) -> None:
+        """Call `visitor` on each layer in order. It may edit: removed layers are passed over."""
+        for layer in self.ordered():
+            if layer.network is self:
+                visitor(layer)
+
+    def describe(
+        self, shapes: Mapping[str, Sequence[int] | TensorDescription] | None = None
+    ) -> dict[OutputSlot, TensorDescription]:
+        """Every tensor's shape and type, given the shapes of the inputs that have open sizes.
+
+        The network stays as it is. A tensor whose size depends on data has the kind "unknown".
+        """
+        from lamella.graph.validation import describe
+
+        return describe(self, shapes or {})
+
+    def validate(
+        self, shapes: Mapping[str, Sequence[int] | TensorDescription] | None = None
+    ) -> None:
+        """Raise ModelError for unconnected slots, a cycle, or inputs that a layer cannot take."""
+        from lamella.graph.validation import validate
+
+        validate(self, shapes or {})
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._layers or (False, key) in self._names or (True, key) in self._names
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -92,21 +153,18 @@ class Network:
 
         An input is an output slot, a layer with one output, or an array, which becomes a constant.
         """
-        if not isinstance(layer, Layer):
-            raise ModelError(f"expected a layer such as layers.Activation('relu'), got {layer!r}")
-        if layer.network is not None:
-            raise ModelError(f"{layer.label} is already in a network; add a clone() of it")
-        least, most = layer.arity
-        if len(inputs) < least or (most is not None and len(inputs) > most):
-            wanted = least if least == most else f"{least} to {most or 'any number of'}"
-            raise ModelError(f"{layer.label} takes {wanted} inputs, but got {len(inputs)}")
-        if name is not None and (isinstance(layer, Output), name) in self._names:
-            raise ModelError(f"the name {name!r} is already taken in this network")
-        sources = [self._tensor(source) for source in inputs]
-        self._insert(layer, name or layer.name or layer.type.lower(), len(sources))
-        for slot, source in zip(layer.inputs, sources, strict=True):
-            slot.connect(source)
-        return layer
+        if any(source is None for source in inputs):
+            raise ModelError("an input of a layer cannot be None; leave it out")
+        return self._add(layer, inputs, name)
+
+    def add_unconnected(
+        self, layer: AnyLayer, count: int | None = None, *, name: str | None = None
+    ) -> AnyLayer:
+        """Add a layer with its blobs and `count` slots to `connect`: by default, those it needs."""
+        _check_new(layer)
+        if count is None:
+            count = max(layer.arity[0] - len(layer._held), layer.arity[1] != 0)
+        return self._add(layer, [None] * count, name)
 
     def add_input(
         self, name: str, shape: Sequence[int | str | None] | None, dtype: DTypeLike = "float32"
@@ -121,19 +179,85 @@ class Network:
     def add_output(self, name: str, source: OutputSlot | Layer) -> Output:
         return self.add(Output(), source, name=name)
 
+    # Editing.
+
+    def connect(self, source: OutputPin, target: InputPin) -> None:
+        """Make an input read a tensor. Each is a slot, or `name`, `name.index` or `name.label`."""
+        tensor = self.tensor(source)
+        pins.input_slot(self, target, grow=True).connect(tensor)
+
+    def disconnect(self, target: InputPin) -> None:
+        pins.input_slot(self, target).disconnect()
+
+    def insert(
+        self,
+        layer: AnyLayer,
+        *others: Source,
+        after: OutputPin | None = None,
+        before: InputPin | None = None,
+        name: str | None = None,
+    ) -> AnyLayer:
+        """Put a layer `after` a tensor, for all its readers, or `before` one input.
+
+        The tensor is the layer's first input, and `others` are the rest.
+        """
+        _check_new(layer)
+        if not layer.output_count:
+            raise ModelError(f"{layer.label} has no output to pass on; use add")
+        if after is not None and before is None:
+            tensor = self.tensor(after)
+            readers = tensor.readers
+        elif before is not None and after is None:
+            readers = [pins.input_slot(self, before)]
+            tensor = readers[0].source
+        else:
+            raise ModelError("insert needs either after= or before=")
+        self.add(layer, tensor, *others, name=name)
+        for reader in readers:
+            reader.connect(layer.outputs[0])
+        return layer
+
+    def move(self, layer: Layer | str, to: Network) -> Layer:
+        """Take a layer and its blobs to another network. Its other slots become unconnected."""
+        return surgery.move(self, self.layer(layer), to)
+
+    def substitute(
+        self, old: Iterable[Layer | str] | Layer | str, new: Network | Layer
+    ) -> list[Layer]:
+        """Put a layer, or copies of a network's, in the place of the `old` ones, and return them.
+
+        In the order of `old`, the new inputs stand for the tensors that those read from outside
+        (with or without the constants), and the new outputs for the tensors that others read.
+        """
+        keys = [old] if isinstance(old, Layer | str) else old
+        layers = list(dict.fromkeys(map(self.layer, keys)))
+        return surgery.substitute(self, layers, new)
+
+    def cut(
+        self, inputs: Sequence[OutputPin] = (), outputs: Sequence[OutputPin] | None = None
+    ) -> Network:
+        """A new network from these tensors, and any inputs that it still needs, to those."""
+        ends = [edge.name for edge in self.outputs] if outputs is None else outputs
+        return surgery.cut(self, pins.named(self, inputs), pins.named(self, ends))
+
+    def unfuse(self, layer: Layer | str) -> list[Layer]:
+        """Put back the layers that a custom layer has fused or absorbed, and return them."""
+        return surgery.unfuse(self, self.layer(layer))
+
     def rename(self, layer: Layer, name: str) -> None:
         """Give a layer another name, with a suffix if that is taken. Its tensors keep theirs."""
         del self._names[isinstance(layer, Output), layer.name]
         self._name(layer, name)
 
-    def remove(self, layer: Layer) -> None:
-        """Take a layer out. The slots that read it are left unconnected."""
-        if layer.network is not self:
-            raise ModelError(f"{layer.label} is not in this network")
+    def remove(self, layer: Layer | str, *, bypass: bool = False) -> None:
+        """Take a layer out. Its readers are left unconnected or, with `bypass`, read its input."""
+        layer = self.layer(layer)
+        if bypass:
+            surgery.bypass(self, layer)
         for slot in (*layer.inputs, *(r for output in layer.outputs for r in output.readers)):
             slot.disconnect()
         del self._layers[layer], self._names[isinstance(layer, Output), layer.name]
-        layer.network = None
+        layer.network, layer.id, self._priorities = None, -1, None
 
     def remove_unused(self) -> None:
         """Remove the layers that no output depends on. Inputs stay."""
@@ -168,24 +292,53 @@ class Network:
         entries = [
             (
                 layer.clone(),
-                [(position[source.layer], source.index) for source in layer.sources],
+                layer.id,
+                [s._source and (position[s.source.layer], s.source.index) for s in layer.inputs],
                 [slot.name for slot in layer.outputs],
             )
             for layer in self._layers
         ]
-        return [copy.deepcopy(self.metadata), *entries]
+        return [copy.deepcopy(self.metadata), self._next_id, *entries]
 
     def __setstate__(self, state: list[Any]) -> None:
         Network.__init__(self)
-        self.metadata, *entries = state
-        for layer, sources, names in entries:
+        self.metadata, next_id, *entries = state
+        for layer, self._next_id, sources, names in entries:
             vars(layer).update({k: v.copy() for k, v in bodies_of(layer).items()})
             self._insert(layer, layer.name, len(sources))
             for slot, name in zip(layer.outputs, names, strict=False):
                 slot.name = name
-        for layer, sources, _ in entries:
-            for slot, (producer, index) in zip(layer.inputs, sources, strict=True):
-                slot.connect(entries[producer][0].outputs[index])
+        self._next_id = next_id
+        for layer, _, sources, _ in entries:
+            for slot, source in zip(layer.inputs, sources, strict=True):
+                if source is not None:
+                    slot.connect(entries[source[0]][0].outputs[source[1]])
+
+    def _add(self, layer: AnyLayer, inputs: Sequence[Source | None], name: str | None) -> AnyLayer:
+        _check_new(layer)
+        inputs = with_blobs(inputs, layer._held) if layer._held else inputs
+        if fault := arity_fault(layer, len(inputs)):
+            raise ModelError(fault)
+        if name is not None:
+            self._check_name(layer, name)
+        sources = [None if source is None else self._tensor(source) for source in inputs]
+        self._insert(layer, name or layer.name or layer.type.lower(), len(sources))
+        for slot, source in zip(layer.inputs, sources, strict=True):
+            if source is not None:
+                slot.connect(source)
+        return layer
+
+    def _check_name(self, layer: Layer, name: str) -> None:
+        if not isinstance(name, str):
+            raise ModelError(f"a layer's name must be text, but got {name!r}")
+        if (isinstance(layer, Output), name) in self._names:
+            raise ModelError(f"the name {name!r} is already taken in this network")
+
+    def _retitle(self, layer: Layer, name: str) -> None:
+        """What assigning to `layer.name` does. Steps and messages use the new name from then on."""
+        self._check_name(layer, name)
+        self.rename(layer, name)
+        layer.origins = (layer.origins[0]._replace(name=name), *layer.origins[1:])
 
     def _name(self, layer: Layer, wanted: str) -> str:
         # Outputs have names of their own, since a model may return an input under its own name.
@@ -194,13 +347,16 @@ class Network:
             self._suffixes[wanted] += 1
             name = f"{wanted}_{self._suffixes[wanted]}"
         self._names[is_output, name] = layer
-        layer.name = name
+        layer._name = name
         return name
 
     def _insert(self, layer: Layer, wanted: str, input_count: int) -> None:
         name = self._name(layer, wanted)
         self._layers[layer] = None
-        layer.network = self
+        layer.network, layer.id, self._priorities = self, self._next_id, None
+        self._next_id += 1
+        if layer._held:
+            layer._held = ()
         layer.origins = layer.origins or (Origin(name, layer.type),)
         layer.inputs = [InputSlot(layer, index) for index in range(input_count)]
         layer.outputs = [
@@ -217,12 +373,35 @@ class Network:
                 )
             source = source.outputs[0]
         if not isinstance(source, OutputSlot):
-            if source is None:
-                raise ModelError("an input of a layer cannot be None; leave it out")
             return self.add_constant(source)
         if source.layer.network is not self:
             raise ModelError(f"{source.layer.label} is not in this network")
         return source
+
+
+def arity_fault(layer: Layer, count: int) -> str | None:
+    least, most = layer.arity
+    if least <= count and (most is None or count <= most):
+        return None
+    wanted = least if least == most else f"{least} to {most or 'any number of'}"
+    return f"{layer.label} takes {wanted} inputs, but got {count}"
+
+
+def with_blobs(inputs: Sequence[Any], blobs: Iterable[tuple[int | None, Any]]) -> list[Any]:
+    """The inputs with each blob at its place, or else last."""
+    merged = list(inputs)
+    for place, blob in blobs:
+        merged.insert(len(merged) if place is None else place, blob)
+    return merged
+
+
+def _check_new(layer: object) -> None:
+    if not isinstance(layer, Layer):
+        raise ModelError(f"expected a layer such as layers.Activation('relu'), got {layer!r}")
+    if layer.network is not None:
+        raise ModelError(f"{layer.label} is already in a network; add a clone() of it")
+    if type(layer).__eq__ is not object.__eq__:
+        raise ModelError(f"layers compare by identity; remove __eq__ from {layer.type}")
 
 
 def bodies_of(layer: Layer) -> dict[str, Network]:
@@ -249,7 +428,7 @@ def _describe_cycle(waiting: Mapping[Layer, int]) -> str:
     path: dict[Layer, None] = {}
     while layer not in path:
         path[layer] = None
-        layer = next(source.layer for source in layer.sources if waiting[source.layer])
+        layer = next(source.layer for source in layer.sources if waiting.get(source.layer))
     walked = list(path)
     names = [member.name for member in reversed(walked[walked.index(layer) :])]
     shown = " -> ".join([*names[:8], names[0] if len(names) <= 8 else "..."])

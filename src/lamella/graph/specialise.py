@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lamella.errors import InputError, ModelError
+from lamella.graph import custom
 from lamella.graph.description import Array, Kind, TensorDescription, ValueNeeded
 from lamella.graph.evaluate import ControlFlow, blamed_on, describe_layer, run_layer
 from lamella.graph.layer import Layer, OutputSlot
@@ -46,6 +47,16 @@ def specialise(
     return walk.result
 
 
+def describe_tensors(
+    network: Network, inputs: Sequence[TensorDescription], trace: Trace
+) -> dict[OutputSlot, TensorDescription]:
+    """The description of each of a network's own tensors."""
+    walk = _Walk(trace, finalize=False)
+    given = [walk.add_input(*entry) for entry in zip(network.inputs, inputs, strict=True)]
+    copies = walk.copy(network, given)
+    return {slot: x.description or TensorDescription.unknown() for slot, x in copies.items()}
+
+
 def unify_sizes(network: Network, trace: Trace) -> None:
     """Respell the descriptions, so that sizes which the trace holds equal are the `same`."""
     unify = unifier(trace)
@@ -73,8 +84,8 @@ def fold(
 
 
 class _Walk:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, *, finalize: bool = True) -> None:
+        self.trace, self.finalize = trace, finalize
         self.result = Specialised(Network(), set(), set())
         self.inputs: list[OutputSlot] = []
         # For each short tensor that would be known if some inputs' values were: those inputs.
@@ -92,12 +103,16 @@ class _Walk:
 
     def inline(self, network: Network, given: Sequence[OutputSlot]) -> list[OutputSlot]:
         """Add a network's layers, reading `given`, and return the tensors of its outputs."""
+        tensors = self.copy(network, given)
+        return [tensors[output.sources[0]] for output in network.outputs]
+
+    def copy(self, network: Network, given: Sequence[OutputSlot]) -> dict[OutputSlot, OutputSlot]:
         tensors = {edge.outputs[0]: x for edge, x in zip(network.inputs, given, strict=True)}
         for layer in network.ordered():
             if not isinstance(layer, Input | Output):
                 results = self._add(layer, [tensors[source] for source in layer.sources])
                 tensors.update(zip(layer.outputs, results, strict=True))
-        return [tensors[output.sources[0]] for output in network.outputs]
+        return tensors
 
     def _add(self, layer: Layer, sources: list[OutputSlot]) -> list[OutputSlot]:
         inputs = [source.description for source in sources]
@@ -126,13 +141,18 @@ class _Walk:
         plainer = layer.settle(ready)
         if plainer is not None:
             plainer.name, plainer.origins = layer.name, layer.origins
+            plainer.guid, plainer.backend = layer.guid, layer.backend
             plainer.outputs = layer.outputs  # For their names, which its clone takes.
             return self._add(plainer, sources[:1])
 
         values = None if isinstance(layer, Constant) else fold(layer, ready, outputs)
         if values is not None:
             return list(map(self._add_known, values, outputs, layer.outputs))
-        slots = self.result.network.add_clone(layer, sources).outputs
+        twin = self.result.network.add_clone(layer, sources)
+        slots = twin.outputs
+        if twin.custom and self.finalize:
+            with blamed_on(twin):
+                custom.finalize(twin, ready)
         unknown = [source for source in sources if source.described.value is None]
         for slot, description in zip(slots, outputs, strict=True):
             slot.description = description

@@ -66,6 +66,12 @@ class Constant(Layer):
             vars(self)["_digest"] = []  # A list, so that clones share the work of filling it.
         super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), True
+
+    def __setstate__(self, state: bool) -> None:
+        self.value.flags.writeable = False  # Older pickle protocols forget that.
+
     @property
     def digest(self) -> str:
         """A hash of the type, shape and elements."""

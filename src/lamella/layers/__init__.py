@@ -12,6 +12,7 @@ from lamella.layers.containers import (
 )
 from lamella.layers.control import If, Loop, SequenceMap
 from lamella.layers.convolution import Convolution
+from lamella.layers.detection import DetectionPostProcess
 from lamella.layers.determinant import Determinant
 from lamella.layers.elementwise import Elementwise, Formula, Operation
 from lamella.layers.generate import Range, Shape
@@ -86,6 +87,7 @@ __all__ = [
     "Cumulative",
     "DeformableConvolution",
     "Dequantize",
+    "DetectionPostProcess",
     "Determinant",
     "Elementwise",
     "Expand",

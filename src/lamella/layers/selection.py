@@ -106,7 +106,7 @@ class NonMaxSuppression(Layer):
         for image, label in np.argwhere(eligible.any(-1)).tolist():
             order = np.flatnonzero(eligible[image, label])
             order = order[np.argsort(-scores[image, label, order], kind="stable")]
-            kept = order[_survivors(table[image][:, order], most, overlap)]
+            kept = order[survivors(table[image][:, order], most, overlap)]
             rows += [(image, label, box) for box in kept.tolist()]
         return [np.array(rows, np.int64).reshape(-1, 3)]
 
@@ -114,7 +114,7 @@ class NonMaxSuppression(Layer):
 _BLOCK = 128  # Boxes judged together: NumPy calls are per block, and late blocks are often spared.
 
 
-def _survivors(table: Array, most: int, overlap: float) -> list[int]:
+def survivors(table: Array, most: int, overlap: float) -> list[int]:
     """Greedy suppression of boxes in falling order of score, each a column of `table`."""
     kept: list[int] = []
     for start in range(0, table.shape[1], _BLOCK):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lamella import debug
 from lamella.backends import cache
+from lamella.graph import registry
 from lamella.runtime.engine import Compiled
 from lamella.runtime.options import Options
 
@@ -21,6 +22,8 @@ class StoredProgram:
         # With the debug dial up, the user has asked to watch the work being done.
         self._usable = None not in fingerprints and not debug.enabled(debug.Level.STEPS)
         identity = _identity(model) if isinstance(model, Path) else hashlib.sha256(model).digest()
+        self._custom_uses = registry.use_count()
+        arguments = (arguments, registry.fingerprint())
         self._key = cache.key_of(
             identity, fingerprints, options.settings(), arguments, cache.source_key()
         )
@@ -37,7 +40,7 @@ class StoredProgram:
         """Make the engine's state and store it. `files` are those that the model was read from."""
         identities = [(path.absolute(), _identity(path)) for path in files]
         compiled = make()
-        if not self._usable:
+        if not self._usable or registry.use_count() != self._custom_uses:
             return compiled
         cache.store(_SHELF, self._key, (identities, compiled))
         cache.prune(_SHELF)

@@ -19,6 +19,7 @@ from onnx import (
 )
 
 from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.onnx.custom import build_registered
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.ordering import ordered, outer_names
 from lamella.formats.onnx.registry import FALLBACKS, OPERATORS, Outputs
@@ -189,6 +190,8 @@ class Scope:
         return outputs
 
     def _translate(self, node: Node) -> Outputs:
+        if (registered := build_registered(node)) is not None:
+            return registered
         # A model's own function defines its operator, even if one of that name is known here.
         function = self.model.functions.get((node.proto.domain, node.type, node.proto.overload))
         if function is not None:

@@ -1,0 +1,119 @@
+"""Calling the hooks of a user's own layer, which are held to the rules that built-in ones keep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lamella.errors import LamellaError, ModelError
+from lamella.formula.operations import kind_of
+from lamella.graph.description import DType, Kind, TensorDescription, ValueNeeded, element_type
+from lamella.sizes import Size, Traced
+
+if TYPE_CHECKING:
+    from lamella.graph.layer import Layer
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (LamellaError, ValueNeeded, MemoryError):
+        raise
+    except Exception as error:
+        raise ModelError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+def describe(layer: Layer, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+    with users_code("describe"):
+        outputs = _checked(layer.describe(_as_seen(layer, inputs)), "describe")
+    wanted = _converted_from(layer, inputs)
+    if wanted is None:
+        return outputs
+    return [replace(y, dtype=wanted) if y.dtype == _FLOAT32 else y for y in outputs]
+
+
+def finalize(layer: Layer, inputs: Sequence[TensorDescription]) -> None:
+    """Call `finalize` with plain numbers. A plan then serves only the sizes that it was given."""
+    if layer.overrides("finalize"):
+        plain = [
+            replace(
+                x, shape=tuple(map(int, x.shape)), value=None if x.value is None else x.constant()
+            )
+            for x in inputs
+        ]
+        seen = _as_seen(layer, plain)
+        with users_code("finalize"):
+            layer.finalize(seen, _checked(layer.describe(seen), "describe"))
+        layer._finalized = True
+
+
+def forward(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
+    described = [TensorDescription.of(x) for x in inputs]
+    if layer.overrides("finalize") and not layer._finalized:
+        layer = layer.clone()
+        finalize(layer, described)
+    wanted, seen = _converted_from(layer, described), _as_seen(layer, described)
+    arguments = [x if y.value is None else y.value for x, y in zip(inputs, seen, strict=True)]
+    if layer.in_place and arguments and isinstance(arguments[0], np.ndarray):
+        arguments[0] = arguments[0] if arguments[0].flags.writeable else arguments[0].copy()
+    extra = []
+    if layer.overrides("scratch"):
+        with users_code("scratch"):
+            buffers = _checked(layer.scratch(seen), "scratch")
+        extra.append([np.empty(tuple(map(int, x.shape)), x.dtype) for x in buffers])
+    with users_code("forward"):
+        results: Any = layer.forward(arguments, *extra)
+    results = [results] if isinstance(results, np.ndarray | np.generic) else results
+    if not isinstance(results, list | tuple):
+        raise ModelError(f"forward must return a list of arrays, but returned {results!r:.60}")
+    if len(results) != layer.output_count:
+        raise ModelError(f"forward gave {len(results)} outputs, not {layer.output_count}")
+    if wanted is None:
+        return list(results)
+    return [y.astype(wanted) if getattr(y, "dtype", None) == _FLOAT32 else y for y in results]
+
+
+def _is_other_float(x: TensorDescription) -> bool:
+    return x.kind == Kind.TENSOR and x.dtype != _FLOAT32 and kind_of(x.dtype) == "f"
+
+
+def _converted_from(layer: Layer, inputs: Sequence[TensorDescription]) -> DType | None:
+    """The type that a float32-only layer's results go back to: that of its first float input."""
+    floats = (x for x in inputs if x.kind == Kind.TENSOR and kind_of(x.dtype) == "f")
+    first = next(floats, None) if layer.float32_only else None
+    return None if first is None or first.dtype == _FLOAT32 else first.dtype
+
+
+def _as_seen(layer: Layer, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+    return [
+        TensorDescription(x.shape, _FLOAT32, None if x.value is None else x.value.astype(_FLOAT32))
+        if layer.float32_only and _is_other_float(x)
+        else x
+        for x in inputs
+    ]
+
+
+def _checked(found: Any, hook: str) -> list[TensorDescription]:
+    found = [found] if isinstance(found, TensorDescription) else found
+    if not isinstance(found, list | tuple) or any(type(x) is not TensorDescription for x in found):
+        raise ModelError(
+            f"{hook} must return a list of TensorDescription(shape, dtype), not {found!r:.60}"
+        )
+    # An input's description may be handed on, but its value is not the output's.
+    return [
+        TensorDescription(tuple(map(_size, x.shape)), element_type(x.dtype), kind=x.kind)
+        for x in found
+    ]
+
+
+def _size(size: Any) -> Size:
+    if not isinstance(size, int | np.integer | Traced) or size < 0:
+        raise ModelError(f"a size must be a whole number from 0 up, but is {size!r}")
+    return size if isinstance(size, Traced) else int(size)

@@ -1,0 +1,99 @@
+"""The layer classes that users have registered, which every reader asks before its own table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from lamella.errors import InputError, ModelError
+from lamella.graph.custom import users_code
+from lamella.graph.layer import Layer
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
+
+_registered: dict[str, list[type[Layer]]] = {}  # The last of each list is in force.
+_uses = 0
+
+
+@overload
+def register_layer(type_name: str) -> Callable[[LayerClass], LayerClass]: ...
+@overload
+def register_layer(type_name: str, cls: LayerClass) -> LayerClass: ...
+def register_layer(type_name: str, cls: Any = None) -> Any:
+    """Have model files' operators of this name built as `cls`, even in place of a built-in one.
+
+    Without `cls` it is a decorator. An ONNX operator answers to "Name" and to "domain.Name".
+    """
+    if not isinstance(type_name, str) or not type_name:
+        raise InputError(
+            f"expected a type name, got {type_name!r}; write register_layer('MyOperator', cls)"
+        )
+    if cls is None:
+        return lambda decorated: register_layer(type_name, decorated)
+    if not (isinstance(cls, type) and issubclass(cls, Layer)):
+        raise InputError(f"cannot register {cls!r} as {type_name!r}; pass a subclass of Layer")
+    _registered.setdefault(type_name, []).append(cls)
+    return cls
+
+
+def unregister_layer(type_name: str) -> None:
+    """Undo the latest `register_layer` of this name. Networks and engines keep their layers."""
+    if type_name not in _registered:
+        raise InputError(f"{type_name!r} is not registered; these are: {sorted(_registered)}")
+    _registered[type_name].pop()
+    if not _registered[type_name]:
+        del _registered[type_name]
+
+
+def lookup(type_name: str) -> type[Layer] | None:
+    """The class that is registered under this name, if any."""
+    global _uses
+    classes = _registered.get(type_name)
+    _uses += bool(classes)
+    return classes[-1] if classes else None
+
+
+def create(
+    type_name: str,
+    parameters: Mapping[str, Any],
+    blobs: Sequence[ArrayLike] = (),
+    output_count: int | None = None,
+) -> Layer:
+    """A registered layer for a node of a model file. `Network.add` connects its `blobs` last."""
+    cls = lookup(type_name)
+    if cls is None:
+        raise ModelError(f"no layer is registered as {type_name!r}; call lamella.register_layer")
+    with users_code(f"{cls.__name__}.from_parameters"):
+        layer = cls.from_parameters(parameters, blobs)
+    if not isinstance(layer, Layer):
+        raise ModelError(f"{cls.__name__}.from_parameters returned {layer!r}, not a layer")
+    if layer.custom:
+        layer.type = type_name
+    if output_count is not None and type(layer).output_count is Layer.output_count:
+        layer.expect_outputs(output_count)
+    return layer
+
+
+def fingerprint() -> tuple[str, ...]:
+    """The registered names, for the key of a program that was read without using any of them."""
+    return tuple(sorted(_registered))
+
+
+def use_count() -> int:
+    """A number that grows whenever a reader finds a registered class.
+
+    No key could cover all that a user's class depends on, so what was made with one is not stored.
+    """
+    return _uses
+
+
+def class_named(type_name: str) -> type[Layer] | None:
+    """A registered class or, failing that, a built-in one."""
+    pending = [Layer]
+    for cls in pending:
+        pending += cls.__subclasses__()
+    built_in = (cls for cls in pending[1:] if not cls.custom and cls.__name__ == type_name)
+    return lookup(type_name) or next(built_in, None)
