@@ -1,0 +1,115 @@
+"""The NMS functions."""
+
+from typing import Any
+
+import numpy as np
+
+from lamella.dnn import constants
+from lamella.dnn.conventions import Vector, number, numbers, reported, rows, vector
+from lamella.errors import InputError
+from lamella.graph import Array
+from lamella.images import boxes
+
+
+@reported
+def NMSBoxes(
+    bboxes: Any,
+    scores: Any,
+    score_threshold: float,
+    nms_threshold: float,
+    eta: float = 1.0,
+    top_k: int = 0,
+) -> Vector:
+    """The indices of the (x, y, width, height) boxes to keep, the best first."""
+    table = rows(bboxes, "bboxes", 4)
+    overlap, scores = boxes.upright_overlap(table), _one_each(scores, "scores", table)
+    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+
+
+@reported
+def NMSBoxesBatched(
+    bboxes: Any,
+    scores: Any,
+    class_ids: Any,
+    score_threshold: float,
+    nms_threshold: float,
+    eta: float = 1.0,
+    top_k: int = 0,
+) -> Vector:
+    """Like `NMSBoxes`, but a box suppresses only those of its own class."""
+    table = rows(bboxes, "bboxes", 4)
+    overlap = boxes.upright_overlap(table, _one_each(class_ids, "class_ids", table))
+    scores = _one_each(scores, "scores", table)
+    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+
+
+@reported
+def NMSBoxesRotated(
+    bboxes: Any,
+    scores: Any,
+    score_threshold: float,
+    nms_threshold: float,
+    eta: float = 1.0,
+    top_k: int = 0,
+) -> Vector:
+    """Like `NMSBoxes`, for boxes of ((centre x, centre y), (width, height), degrees)."""
+    try:
+        parts = [(x.center, x.size, x.angle) if hasattr(x, "angle") else x for x in bboxes]
+        table = rows([(*centre, *size, angle) for centre, size, angle in parts], "bboxes", 5)
+    except (TypeError, ValueError):
+        raise InputError("each of bboxes must be ((x, y), (width, height), degrees)") from None
+    overlap, scores = boxes.rotated_overlap(table), _one_each(scores, "scores", table)
+    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+
+
+@reported
+def softNMSBoxes(
+    bboxes: Any,
+    scores: Any,
+    score_threshold: float,
+    nms_threshold: float,
+    top_k: int = 0,
+    sigma: float = 0.5,
+    method: int = constants.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN,
+) -> tuple[Vector, Vector]:
+    """The lowered scores and the indices of the boxes to keep."""
+    table = rows(bboxes, "bboxes", 4)
+    _require_not_negative(score_threshold=score_threshold, nms_threshold=nms_threshold)
+    linear = method == constants.SOFT_NMSMETHOD_SOFTNMS_LINEAR
+    if not linear and (method != constants.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN or not sigma > 0):
+        raise InputError(
+            f"the method is {method!r} and sigma {sigma!r}; choose SOFT_NMSMETHOD_SOFTNMS_LINEAR, "
+            "or SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN with a sigma above zero"
+        )
+
+    def penalty(overlap: Array) -> Array:
+        if linear:
+            return np.where(overlap > np.float32(nms_threshold), 1 - overlap, 1)
+        return np.asarray(np.exp(-overlap * overlap / np.float32(sigma)))
+
+    overlap, scores = boxes.upright_overlap(table), _one_each(scores, "scores", table)
+    lowered, kept = boxes.suppress_softly(overlap, scores, score_threshold, penalty, top_k or None)
+    return vector(lowered), vector(kept)
+
+
+def _suppress(
+    overlap: boxes.Overlap, scores: Array, least: float, most: float, eta: float, top_k: int
+) -> Vector:
+    _require_not_negative(score_threshold=least, nms_threshold=most)
+    if not number(eta, "eta") > 0:
+        raise InputError(f"eta must be above zero, but is {eta}")
+    candidates = int(top_k) if number(top_k, "top_k") > 0 else None
+    return vector(boxes.suppress(overlap, scores, least, most, decay=eta, candidates=candidates))
+
+
+def _one_each(values: Any, name: str, table: Array) -> Array:
+    array = numbers(values, name, "a list of numbers").ravel()
+    if len(array) != len(table):
+        raise InputError(f"there are {len(table)} boxes but {len(array)} {name}; give one for each")
+    return array
+
+
+def _require_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not number(value, name) >= 0:
+            raise InputError(f"{name} must be zero or more, but is {value}")

@@ -1,0 +1,150 @@
+"""Programs written for onnxruntime, run on both it and `lamella.ort`."""
+
+import queue
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import lamella
+from lamella import ort
+from tests.support.agreement import assert_same, parse
+
+X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture
+def model(tmp_path):
+    proto = onnx.load_from_string(
+        parse("""
+        pair (float[batch, 3] x) => (float[batch, 3] kept, int64[batch, 1] best) {
+            kept = Relu(x)
+            best = ArgMax<axis = 1>(x)
+        }""")
+    )
+    proto.producer_name, proto.domain, proto.model_version = "a tool", "org.example", 7
+    proto.doc_string, proto.graph.doc_string = "of the model", "of the graph"
+    onnx.helper.set_model_props(proto, {"character": "a\n語"})
+    onnx.save(proto, tmp_path / "pair.onnx")
+    return tmp_path / "pair.onnx"
+
+
+def described(arguments):
+    return [(x.name, x.type, x.shape) for x in arguments]
+
+
+def runs(library, model):
+    session = library.InferenceSession(model, providers=["CPUExecutionProvider"])
+    value = library.OrtValue.ortvalue_from_numpy(X)
+    return [
+        session.run(None, {"x": X}),
+        session.run([], {"x": X[:1]}),
+        session.run(["best", "kept"], {"x": X.tolist()}),
+        session.run(
+            output_names=["best"], input_feed={"x": value}, run_options=library.RunOptions()
+        ),
+        [x.numpy() for x in session.run_with_ort_values(["kept"], {"x": value})],
+    ]
+
+
+def runs_with_the_usual_options(library, model):
+    options = library.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_mode = library.ExecutionMode.ORT_SEQUENTIAL
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    providers = [("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})]
+    session = library.InferenceSession(model.read_bytes(), options, providers)
+    return session.run(None, {"x": X})
+
+
+def binds(library, model):
+    session = library.InferenceSession(str(model))
+    binding = session.io_binding()
+    kept = library.OrtValue.ortvalue_from_shape_and_type([2, 3], np.float32)
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("best")
+    binding.bind_ortvalue_output("kept", kept)
+    session.run_with_iobinding(binding)
+    return [*binding.copy_outputs_to_cpu(), kept.numpy()]
+
+
+def runs_in_the_background(library, model):
+    options, answers = library.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = library.InferenceSession(model, options)
+    session.run_async(["kept"], {"x": X}, lambda *answer: answers.put(answer), "mine")
+    outputs, data, problem = answers.get(timeout=120)
+    assert (data, problem) == ("mine", "")
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "program", [runs, runs_with_the_usual_options, binds, runs_in_the_background]
+)
+def test_a_program_gets_the_same_arrays(program, model):
+    assert_same(program(ort, model), program(onnxruntime, model))
+
+
+def test_a_session_describes_its_model_also_from_the_cache_and_once_the_file_is_gone(model):
+    sessions = [library.InferenceSession(model) for library in (onnxruntime, ort, ort)]
+    model.unlink()
+    theirs, cold, warm = (
+        (
+            described(session.get_inputs()),
+            described(session.get_outputs()),
+            session.get_providers(),
+            [getattr(session.get_modelmeta(), name) for name in ort.ModelMetadata._fields],
+        )
+        for session in sessions
+    )
+    assert cold == warm == theirs
+
+
+def test_types_have_their_onnx_names():
+    types = ["double", "float16", "uint8", "bool", "string", "bfloat16", "float8e4m3fn"]
+    declared = [f"{name}[2, ?]" for name in types] + ["seq(float[2])", "optional(int32[1])"]
+    inputs, outputs = (
+        ", ".join(f"{kind} {letter}{index}" for index, kind in enumerate(declared))
+        for letter in "xy"
+    )
+    nodes = "\n".join(f"y{index} = Identity(x{index})" for index in range(len(declared)))
+    model = parse(f"g ({inputs}) => ({outputs}) {{ {nodes} }}", 21)
+    ours, theirs = ort.InferenceSession(model), onnxruntime.InferenceSession(model)
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+
+
+def test_options_fix_a_size_and_write_the_model(model, tmp_path):
+    options = ort.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 2)
+    options.optimized_model_filepath = str(tmp_path / "again.onnx")
+    session = ort.InferenceSession(model, options)
+    assert session.get_inputs()[0].shape == [2, 3]
+    again = onnxruntime.InferenceSession(tmp_path / "again.onnx")
+    assert_same(session.run(None, {"x": X}), again.run(None, {"x": X}))
+
+
+def test_a_missing_provider_is_passed_over_with_a_warning(model):
+    with pytest.warns(UserWarning, match="DmlExecutionProvider is not available"):
+        session = ort.InferenceSession(model, providers=["DmlExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    with warnings.catch_warnings(action="error"):
+        session.set_providers(ort.get_available_providers())
+
+
+def test_mistakes_are_named(model):
+    session, stopped = ort.InferenceSession(model), ort.RunOptions(terminate=True)
+    with pytest.raises(lamella.InputError, match=r"\['worst'\].*\['kept', 'best'\]"):
+        session.run(["worst"], {"x": X})
+    with pytest.raises(lamella.InputError, match="'x' is missing"):
+        session.run(None, {})
+    with pytest.raises(lamella.InputError, match="terminate"):
+        session.run(None, {"x": X}, stopped)
+    with pytest.raises(AttributeError):
+        ort.SessionOptions().intra_op_threads = 1
+    answers = queue.Queue()
+    session.run_async(None, {}, lambda *answer: answers.put(answer), None)
+    assert "'x' is missing" in answers.get(timeout=120)[2]
