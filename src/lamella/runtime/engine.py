@@ -59,6 +59,11 @@ class Engine:
         return copy.deepcopy(self._stage.network.metadata)
 
     @property
+    def threads(self) -> int:
+        """The most threads that one run uses."""
+        return self._stage.context.settings.threads
+
+    @property
     def steps(self) -> tuple[Step, ...]:
         """What runs. Layers whose sizes depend on data are "unplanned" until the first run."""
         return tuple(self._stage.steps())
