@@ -11,7 +11,8 @@ from lamella.errors import BackendError, InputError, LamellaError, ModelError, U
 
 if TYPE_CHECKING:
     from lamella import formula, layers
-    from lamella.formats import load
+    from lamella.analysis import compare, draw, inspect, profile
+    from lamella.formats import load, save
     from lamella.graph import (
         Layer,
         Network,
@@ -29,8 +30,13 @@ _HOMES = {
     "Network": "graph",
     "TensorDescription": "graph",
     "TensorSpec": "graph",
+    "compare": "analysis",
     "compile": "runtime",
+    "draw": "analysis",
+    "inspect": "analysis",
     "load": "formats",
+    "save": "formats",
+    "profile": "analysis",
     "register_layer": "graph",
     "unregister_layer": "graph",
 }
@@ -46,11 +52,16 @@ __all__ = [
     "TensorDescription",
     "TensorSpec",
     "UnsupportedError",
+    "compare",
     "compile",
+    "draw",
     "formula",
+    "inspect",
     "layers",
     "load",
+    "profile",
     "register_layer",
+    "save",
     "unregister_layer",
 ]
 

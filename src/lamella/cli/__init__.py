@@ -14,7 +14,12 @@ from lamella.errors import LamellaError
 # Each is the function of that name in the module of that name, which is imported only to run it.
 COMMANDS = {
     "run": "Run a model on pictures or arrays.",
+    "convert": "Write a model of any format as ONNX.",
     "bench": "Time a model.",
+    "inspect": "Show a model's layers, costs and blockers.",
+    "draw": "Draw a model, as SVG or for Graphviz.",
+    "profile": "Time each step of a model.",
+    "compare": "Find the first layer that departs from the reference.",
 }
 
 

@@ -1,7 +1,8 @@
-"""Reading model files into networks, with one folder a format."""
+"""Reading model files into networks and saving them, with one folder a format."""
 
 from lamella.formats.files import ModelSource
 from lamella.formats.loading import load, read
+from lamella.formats.saving import save
 from lamella.formats.sources import resolve
 
-__all__ = ["ModelSource", "load", "read", "resolve"]
+__all__ = ["ModelSource", "load", "read", "resolve", "save"]

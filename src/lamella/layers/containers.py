@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lamella.errors import InputError
 from lamella.graph import Array, DType, Kind, Layer, TensorDescription
@@ -28,6 +29,7 @@ class SequenceAccess(Layer):
     """Make, read or edit a sequence. An edit gives a new one. Negative positions count back."""
 
     operation: SequenceOperation
+    dtype: DTypeLike = "float32"  # What an empty new sequence is saved as holding.
 
     arity = (0, None)
 
@@ -148,6 +150,9 @@ class OptionalAccess(Layer):
     """Make an absent optional, or look into one. A present optional is just its value."""
 
     operation: OptionalOperation
+    # What an absent optional is saved as lacking.
+    dtype: DTypeLike = "float32"
+    kind: Kind = Kind.TENSOR
 
     arity = (0, 1)
 

@@ -21,6 +21,15 @@ class StandIn(Layer):
     arity = (0, None)
 
     @property
+    def original(self) -> bytes | None:
+        """For saving again: the ONNX node and its opset, as a serialised FunctionProto."""
+        return vars(self).get("_original")
+
+    @original.setter
+    def original(self, node: bytes) -> None:
+        vars(self)["_original"] = node
+
+    @property
     def output_count(self) -> int:
         return self.count
 

@@ -1,12 +1,16 @@
 """Building the nodes whose operators a user has registered."""
 
+import json
 from typing import Any
 
 from onnx import AttributeProto
 
-from lamella.errors import UnsupportedError
+from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.onnx.node import Node
 from lamella.graph import OutputSlot, registry
+
+# The attribute that holds, as JSON, the parameters that ONNX's own kinds would change or lose.
+EXACT_PARAMETERS = "lamella_parameters"
 
 _GETTERS = {
     AttributeProto.INT: Node.integer,
@@ -26,6 +30,10 @@ def build_registered(node: Node) -> list[OutputSlot] | None:
     if type_name is None:
         return None
     parameters = {name: _value(node, name) for name in node.attributes}
+    try:
+        parameters |= json.loads(parameters.pop(EXACT_PARAMETERS, "{}"))
+    except (ValueError, TypeError, RecursionError):
+        raise ModelError(f"the attribute {EXACT_PARAMETERS!r} must be a JSON object") from None
     layer = registry.create(type_name, parameters, output_count=node.output_count)
     return node.add_many(layer, *node.inputs)
 

@@ -21,7 +21,7 @@ from onnx import (
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.onnx.custom import build_registered
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.ordering import ordered, outer_names
+from lamella.formats.onnx.ordering import ordered, outer_names, reads
 from lamella.formats.onnx.registry import FALLBACKS, OPERATORS, Outputs
 from lamella.formats.onnx.tensors import TensorReader, declaration
 from lamella.graph import Constant, Input, Layer, Network, Origin, Output, OutputSlot
@@ -186,8 +186,23 @@ class Scope:
                 self.network.remove(node.layers.pop())
             name = f"{node.domain}.{node.type}" if node.domain else node.type
             stand_in = StandIn(name, str(error), node.output_count)
-            return node.add_many(stand_in, *(x for x in node.inputs if x is not None))
+            stand_in.original = self._standing_alone(node).SerializeToString()
+            tensors = [self._look_up(name) for name in reads(node.proto)]
+            return node.add_many(stand_in, *filter(None, tensors))
         return outputs
+
+    def _standing_alone(self, node: Node) -> FunctionProto:
+        """A node with all that it takes to write it into another model."""
+        holder = FunctionProto(node=[node.proto])
+        holder.opset_import.add(domain=node.domain, version=node.opset)
+        (proto,) = holder.node
+        proto.input[:] = [name if self.tensors.get(name) else "" for name in proto.input]
+        del proto.attribute[:]
+        for name, attribute in node.attributes.items():
+            proto.attribute.append(attribute)
+            if attribute.name != name:  # It is an argument of a function.
+                proto.attribute[-1].name = name
+        return holder
 
     def _translate(self, node: Node) -> Outputs:
         if (registered := build_registered(node)) is not None:

@@ -1,11 +1,12 @@
 """Sequences and optionals."""
 
 import numpy as np
-from onnx import AttributeProto
+from onnx import AttributeProto, TypeProto
 
 from lamella import layers
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.tensors import declaration
 from lamella.layers.containers import OptionalOperation, SequenceOperation
 
 
@@ -17,8 +18,8 @@ def sequence_access(node: Node) -> Outputs:
 
 @operator("SequenceEmpty")
 def sequence_empty(node: Node) -> Outputs:
-    node.dtype("dtype", None)  # An empty list has no type: its first tensor brings one.
-    return node.add(layers.SequenceAccess(SequenceOperation.CONSTRUCT))
+    dtype = node.dtype("dtype", np.dtype(np.float32))
+    return node.add(layers.SequenceAccess(SequenceOperation.CONSTRUCT, dtype))
 
 
 @operator("SplitToSequence")
@@ -35,8 +36,9 @@ def concat_from_sequence(node: Node) -> Outputs:
 
 @operator("Optional")
 def optional(node: Node) -> Outputs:
-    node.attribute("type", AttributeProto.TYPE_PROTO, None)  # Nor has None a type.
-    return node.optional(0) or node.add(layers.OptionalAccess(OptionalOperation.ABSENT))
+    declared = declaration(node.attribute("type", AttributeProto.TYPE_PROTO, TypeProto()))
+    content = {key: declared[key] for key in ("dtype", "kind") if declared.get(key) is not None}
+    return node.optional(0) or node.add(layers.OptionalAccess(OptionalOperation.ABSENT, **content))
 
 
 @operator("OptionalHasElement")

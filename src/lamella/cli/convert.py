@@ -1,0 +1,43 @@
+"""`lamella convert`: any model that Lamella reads, as ONNX."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lamella import files, formats
+from lamella.cli.display import note, plain
+from lamella.cli.options import Model, option
+from lamella.errors import InputError
+from lamella.layers import StandIn
+from lamella.runtime.placement import with_bodies
+
+
+def convert(
+    model: Model,
+    out: Annotated[Path, option("FILE.onnx", "Where to save the model.", "--out", "-o")],
+    weights: Annotated[
+        str | None, typer.Argument(help="The second file of a Caffe, Darknet or OpenVINO model.")
+    ] = None,
+    external_data: Annotated[
+        bool,
+        typer.Option("--external-data", help="Put the weights in FILE.onnx.data, as past 2 GB."),
+    ] = False,
+) -> None:
+    """Write a model as standard ONNX, from any format that Lamella reads."""
+    out = out.expanduser()
+    files.check_destination(out, ".onnx")
+    network, sources = formats.read(model, weights)
+    refuse_overwriting(out, sources)
+    formats.save(network, out, external_data=external_data or None)
+    unknown = {layer.operator for layer in with_bodies(network) if isinstance(layer, StandIn)}
+    if unknown:
+        note(f"warning: Lamella cannot run, and so did not convert: {', '.join(sorted(unknown))}")
+    print(plain(f"saved {out}"))
+
+
+def refuse_overwriting(out: Path, sources: Iterable[Path]) -> None:
+    if out.exists() and any(os.path.samefile(out, source) for source in sources):
+        raise InputError(f"{out} is the model that is being read; give --out another name")

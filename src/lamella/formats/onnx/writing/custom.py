@@ -1,0 +1,104 @@
+"""Users' own layers, as nodes that load again wherever their classes are registered."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.errors import LamellaError, ModelError, UnsupportedError
+from lamella.formats.onnx.custom import EXACT_PARAMETERS
+from lamella.formats.onnx.writing.draft import Draft
+from lamella.formats.onnx.writing.formulas import write_pointwise
+from lamella.formats.onnx.writing.values import Node, Value
+from lamella.graph import Kind, Layer, TensorDescription, ValueNeeded, describe_layer, registry
+from lamella.layers.elementwise import Pointwise
+from lamella.sizes import Trace
+
+_DOMAIN = "lamella.custom"
+_TRIAL_SIZE = 64
+
+
+def write_custom(draft: Draft, layer: Layer, *inputs: Value) -> Value | Sequence[Value]:
+    names = (layer.type, *registry.fingerprint())
+    name = next((name for name in names if registry.lookup(name) is type(layer)), None)
+    if layer.attached:
+        raise UnsupportedError("it has other layers fused into it; call Network.unfuse first")
+    if name is None and isinstance(layer, Pointwise) and type(layer).forward is Pointwise.forward:
+        return write_pointwise(draft, layer, *inputs)
+    if name is None:
+        raise UnsupportedError(
+            "a file can only name a registered class; "
+            f"call lamella.register_layer({layer.type!r}, {type(layer).__name__})"
+        )
+    domain, _, operator = name.rpartition(".")
+    attributes, outputs = _attributes(layer, name), _outputs(layer, inputs)
+    draft.require_opset(1, domain or _DOMAIN)
+    return draft.append(Node(operator, list(inputs), outputs, attributes, domain or _DOMAIN))
+
+
+def _attributes(layer: Layer, name: str) -> dict[str, Any]:
+    """Each parameter as an attribute and, where that would change it, as JSON too."""
+    given, texts = layer.attributes, json.loads(layer.parameters)
+    accepted = inspect.signature(type(layer).__init__).parameters
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
+        given = {key: value for key, value in given.items() if key in accepted}
+    attributes = {key: _attribute(value) for key, value in given.items()}
+    exact = {
+        key: texts[key]
+        for key, value in given.items()
+        if not isinstance(value, np.ndarray) and not _is_exact(value, attributes[key])
+    }
+    try:
+        registry.create(name, attributes | exact, output_count=len(layer.outputs))
+    except ModelError as error:
+        if type(layer).from_parameters.__func__ is Layer.from_parameters.__func__:  # type: ignore[attr-defined]
+            raise UnsupportedError(f"its attributes would not make it again: {error}") from None
+    return attributes | {EXACT_PARAMETERS: json.dumps(exact) if exact else None}
+
+
+def _attribute(value: Any) -> Any:
+    """The value as the reader will give it back, or None if ONNX has no such attribute."""
+    if isinstance(value, list | tuple):
+        items = tuple(map(_attribute, value))
+        uniform = {type(item) for item in items} in ({int}, {float}, {str})
+        return items if uniform else None
+    if isinstance(value, float | np.floating):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    if isinstance(value, int | np.integer | np.bool_):
+        return int(value) if abs(int(value)) < 2**63 else None
+    return (
+        str(value) if isinstance(value, str) else value if isinstance(value, np.ndarray) else None
+    )
+
+
+def _is_exact(value: Any, attribute: Any) -> bool:
+    if attribute is None or isinstance(value, bool | np.bool_):
+        return False
+    if isinstance(attribute, tuple):
+        return all(map(_is_exact, value, attribute))
+    return bool(value == attribute)
+
+
+def _outputs(layer: Layer, inputs: Sequence[Value]) -> list[Value]:
+    """The types and ranks that the layer's own shape rule gives, and any fixed sizes."""
+    trace, described = Trace(trial=True), []
+    for x in inputs:
+        if x.dtype is None or x.shape is None or x.kind != Kind.TENSOR:
+            return [Value() for _ in layer.outputs]
+        shape = tuple(s if isinstance(s, int) else trace.variable(_TRIAL_SIZE) for s in x.shape)
+        described.append(TensorDescription(shape, x.dtype, x.constant))
+    try:
+        outputs = describe_layer(layer, described)
+    except (LamellaError, ValueNeeded):
+        return [Value() for _ in layer.outputs]
+    return [
+        Value(
+            y.dtype, tuple(s if isinstance(s, int) and not trace.guards else None for s in y.shape)
+        )
+        if y.kind == Kind.TENSOR
+        else Value()
+        for y in outputs
+    ]

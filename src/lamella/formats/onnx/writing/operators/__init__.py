@@ -1,0 +1,18 @@
+"""Layers as ONNX's operators, with one file a family. Importing a file registers its writers."""
+
+from lamella.formats.onnx.writing.operators import (  # noqa: F401
+    control,
+    detection,
+    elementwise,
+    movement,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    signal,
+    stand_in,
+    text,
+    windows,
+)

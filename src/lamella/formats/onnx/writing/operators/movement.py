@@ -1,0 +1,121 @@
+"""Layers that reshape, reorder, cut, join, pad and index."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.formulas import write_operation
+from lamella.formats.onnx.writing.values import Value
+from lamella.formula.operations import kind_of
+
+
+@writes(layers.Identity)
+def identity(draft: Draft, layer: layers.Identity, x: Value) -> Value:
+    return x
+
+
+@writes(layers.Shape)
+def shape(draft: Draft, layer: layers.Shape, x: Value) -> Value:
+    return draft.add("Shape", x, start=layer.start or None, end=layer.end)
+
+
+@writes(layers.Range)
+def range_(draft: Draft, layer: layers.Range, *bounds: Value) -> Value:
+    y = draft.add("Range", *(draft.widen(draft.scalar(x)) for x in bounds))
+    return draft.narrow(y, bounds[0])
+
+
+@writes(layers.Reshape)
+def reshape(draft: Draft, layer: layers.Reshape, x: Value, shape: Value) -> Value:
+    shape = draft.vector(shape)
+    y = draft.add("Reshape", x, shape, allowzero=layer.allow_zero or None)
+    return _of_rank(y, shape.size(0))
+
+
+@writes(layers.Flatten)
+def flatten(draft: Draft, layer: layers.Flatten, x: Value) -> Value:
+    return _of_rank(draft.add("Flatten", x, axis=layer.axis), 2)
+
+
+@writes(layers.Squeeze, layers.Unsqueeze, layers.Expand, layers.Tile, layers.Slice)
+def with_vectors(draft: Draft, layer: layers.Slice, x: Value, *vectors: Value) -> Value:
+    if isinstance(layer, layers.Squeeze) and vectors and vectors[0].size(0) == 0:
+        return x  # Some runtimes take an empty list of axes for none at all.
+    y = draft.add(type(layer).__name__, x, *map(draft.vector, vectors))
+    return _of_rank(y, x.rank) if isinstance(layer, layers.Slice | layers.Tile) else y
+
+
+@writes(layers.Transpose)
+def transpose(draft: Draft, layer: layers.Transpose, x: Value) -> Value:
+    order = None if layer.permutation is None else layer.order(len(layer.permutation))
+    return _of_rank(draft.add("Transpose", x, perm=order), len(order) if order else None)
+
+
+@writes(layers.Relabel)
+def relabel(draft: Draft, layer: layers.Relabel, x: Value) -> Value:
+    letters = layer.source.replace("...", "")
+    rank = x.rank if "..." in layer.source else len(letters)
+    if layer.source == layer.target:
+        return x
+    if rank is None or rank < len(letters) or len(set(letters)) < len(letters):
+        return draft.add("Einsum", x, equation=f"{layer.source}->{layer.target}")
+    places = layer.places(rank)
+    return draft.add("Transpose", x, perm=[places.index(axis) for axis in range(rank)])
+
+
+@writes(layers.Concat)
+def concat(draft: Draft, layer: layers.Concat, *inputs: Value) -> Value:
+    rank = next((x.rank for x in inputs if x.rank is not None), None)
+    return _of_rank(draft.add("Concat", *inputs, axis=layer.axis), rank)
+
+
+@writes(layers.Split)
+def split(draft: Draft, layer: layers.Split, x: Value, *lengths: Value) -> list[Value]:
+    count = None if lengths else layer.count
+    vectors = map(draft.vector, lengths)
+    parts = draft.add_many("Split", layer.count, x, *vectors, axis=layer.axis, num_outputs=count)
+    return [_of_rank(part, x.rank) for part in parts]
+
+
+@writes(layers.Pad)
+def pad(draft: Draft, layer: layers.Pad, x: Value, pads: Value, *rest: Value) -> Value:
+    given = rest and 0 not in (rest[0].shape or ())
+    fill, axes = draft.scalar(rest[0]) if given else None, map(draft.vector, rest[1:])
+    y = draft.add("Pad", x, draft.vector(pads), fill, *axes, mode=str(layer.mode))
+    return _of_rank(y, x.rank)
+
+
+@writes(layers.Gather, layers.GatherElements)
+def gather(draft: Draft, layer: layers.Gather, x: Value, indices: Value) -> Value:
+    return draft.add(type(layer).__name__, x, indices, axis=layer.axis)
+
+
+@writes(layers.GatherND)
+def gather_nd(draft: Draft, layer: layers.GatherND, x: Value, indices: Value) -> Value:
+    return draft.add("GatherND", x, draft.cast(indices, np.int64), batch_dims=layer.batch_axes)
+
+
+@writes(layers.Scatter)
+def scatter(draft: Draft, layer: layers.Scatter, x: Value, indices: Value, updates: Value) -> Value:
+    def write(x: Value, updates: Value, reduction: str) -> Value:
+        if layer.mode == "nd":
+            places = draft.cast(indices, np.int64)
+            return draft.add("ScatterND", x, places, updates, reduction=reduction)
+        return draft.add(
+            "ScatterElements", x, indices, updates, axis=layer.axis, reduction=reduction
+        )
+
+    if layer.reduction != "mean":
+        return write(x, updates, str(layer.reduction))
+    whole = x.dtype is not None and kind_of(x.dtype) == "i"
+    terms = [draft.cast(t, np.int64) if whole else draft.widen(t) for t in (x, updates)]
+    ones = [draft.add("Expand", draft.like(1, t), draft.add("Shape", t)) for t in terms]
+    operands = write(terms[0], terms[1], "add"), write(ones[0], ones[1], "add")
+    return draft.narrow(write_operation(draft, "floor_divide" if whole else "divide", operands), x)
+
+
+def _of_rank(y: Value, rank: int | None) -> Value:
+    """Note a rank that ONNX's own inference passes over."""
+    if y.shape is None and rank is not None:
+        y.shape = (None,) * rank
+    return y

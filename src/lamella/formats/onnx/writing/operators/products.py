@@ -1,0 +1,95 @@
+"""Matrix products and attention."""
+
+import math
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.values import Value
+
+
+@writes(layers.MatMul)
+def matmul(draft: Draft, layer: layers.MatMul, a: Value, b: Value, *bias: Value) -> Value:
+    if bias and a.rank == b.rank == 2 and a.dtype == np.float32:
+        source = b.node
+        if source and source.operator == "Transpose" and source.attributes["perm"] == (1, 0):
+            return draft.add("Gemm", a, source.inputs[0], *bias, transB=1)
+        return draft.add("Gemm", a, b, *bias)
+    y = draft.add("MatMul", a, b)
+    return draft.add("Add", y, *bias) if bias else y
+
+
+@writes(layers.Determinant)
+def determinant(draft: Draft, layer: layers.Determinant, x: Value) -> Value:
+    return draft.add("Det", x)
+
+
+@writes(layers.Attention)
+def attention(draft: Draft, layer: layers.Attention, *inputs: Value) -> Value:
+    """Spelled out, as exporters do. ONNX's own Attention is newer than many runtimes."""
+    q, k, v, *mask = map(draft.widen, inputs)
+    k, v = (_for_each_head(draft, x, q) for x in (k, v))
+    scores = draft.add("MatMul", q, draft.add("Transpose", k, perm=[0, 1, 3, 2]))
+    depth = q.size(3)
+    if layer.scale is None and depth is None:
+        scores = draft.add("Div", scores, draft.add("Sqrt", draft.like(draft.size(q, 3), q)))
+    else:
+        scale = max(depth or 1, 1) ** -0.5 if layer.scale is None else float(layer.scale)
+        scores = draft.apply("Mul", scores, scale)
+    if layer.softcap:
+        capped = draft.add("Tanh", draft.apply("Div", scores, float(layer.softcap)))
+        scores = draft.apply("Mul", capped, float(layer.softcap))
+    if mask:
+        scores = draft.add("Add", scores, mask[0])
+    if layer.causal != "none":
+        queries, keys = draft.size(q, 2), draft.size(k, 2)
+        last = draft.add("Unsqueeze", draft.count_to(queries), [1])
+        if layer.causal == "lower_right":
+            last = draft.add("Add", last, draft.add("Sub", keys, queries))
+        seen = draft.add("LessOrEqual", draft.count_to(keys), last)
+        scores = draft.apply("Where", seen, scores, -math.inf)
+    y = draft.add("MatMul", draft.add("Softmax", scores, axis=-1), v)
+    if layer.zero_masked_rows:
+        blind = draft.apply("Equal", draft.add("ReduceMax", scores, [-1]), -math.inf)
+        y = draft.apply("Where", blind, 0, y)
+    return draft.narrow(y, inputs[0])
+
+
+def _for_each_head(draft: Draft, x: Value, q: Value) -> Value:
+    """Keys or values, with each head repeated for the query heads that it serves."""
+    if x.size(1) is not None and x.size(1) in (1, q.size(1)):
+        return x
+    heads = draft.size(q, 1)
+    places = draft.add("Div", draft.add("Mul", draft.count_to(heads), draft.size(x, 1)), heads)
+    return draft.add("Gather", x, places, axis=1)
+
+
+@writes(layers.LinearAttention)
+def linear_attention(draft: Draft, layer: layers.LinearAttention, *inputs: Value) -> list[Value]:
+    q, k, v, state, decay, *rate = inputs
+    queries, keys, values = (x.known_size(2, "the number of heads") for x in (q, k, v))
+    if keys != values and (queries != keys):
+        k, keys = draft.add("Gather", k, np.arange(values) * keys // values, axis=2), values
+    if queries < keys:
+        q, queries = draft.add("Gather", q, np.arange(keys) * queries // keys, axis=2), keys
+    tokens, depth = draft.add("Shape", v, end=3), draft.size(q, 3)
+    matrices = draft.join(draft.size(v, 0), [values], depth, draft.size(v, 3))
+    decay = draft.add("Expand", decay, draft.join(tokens, depth))
+    q, k, v, decay = (draft.add("Reshape", x, [0, 0, -1]) for x in (q, k, v, decay))
+    y, *states = draft.add_many(
+        "LinearAttention",
+        layer.output_count,
+        q,
+        k,
+        v,
+        draft.add("Expand", state, matrices),
+        decay,
+        *(draft.add("Expand", x, tokens) for x in rate),
+        q_num_heads=queries,
+        kv_num_heads=keys,
+        v_num_heads=None if values == keys else values,
+        scale=None if layer.scale is None else float(layer.scale),
+        update_rule="gated_delta" if rate else "gated",
+    )
+    return [draft.add("Reshape", y, [0, 0, max(queries, values), -1]), *states]

@@ -1,0 +1,85 @@
+"""Codes: quantising, dequantising, their products and their packing."""
+
+from typing import Any
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.formulas import write_expression
+from lamella.formats.onnx.writing.operators.windows import write_convolution
+from lamella.formats.onnx.writing.values import Value
+from lamella.formula.expression import Load
+from lamella.graph import element_type
+
+
+@writes(layers.Quantize, layers.Dequantize)
+def scaled(
+    draft: Draft, layer: layers.Quantize | layers.Dequantize, x: Value, *parameters: Value
+) -> Value:
+    single = [p.shape is not None and all(size == 1 for size in p.shape) for p in parameters]
+    axis: int | None = layer.axis
+    if all(single):
+        parameters, axis = tuple(map(draft.scalar, parameters)), None
+    elif any(single):
+        shape = draft.add("Shape", parameters[single.index(False)])
+        parameters = tuple(
+            draft.add("Expand", draft.scalar(p), shape) if one else p
+            for p, one in zip(parameters, single, strict=True)
+        )
+    if not layer.block_size and any((p.rank or 0) > 1 for p in parameters):
+        # ONNX's parameters do not broadcast.
+        loads = [Load(np.dtype(v.dtype or np.float32), v, ()) for v in (x, *parameters)]
+        return write_expression(draft, layer.expression(*loads[:2], [*loads[2:], None][0]))
+    dtype = None if layer.dtype is None else element_type(layer.dtype)
+    attributes: dict[str, Any] = {
+        "axis": axis,
+        "block_size": (axis is not None and layer.block_size) or None,
+    }
+    if isinstance(layer, layers.Dequantize):
+        stated = dtype is not None and dtype != parameters[0].dtype
+        return draft.add(
+            "DequantizeLinear", x, *parameters, output_dtype=dtype if stated else None, **attributes
+        )
+    return draft.add(
+        "QuantizeLinear",
+        x,
+        *parameters,
+        output_dtype=dtype if len(parameters) == 1 else None,
+        precision=None if layer.precision is None else element_type(layer.precision),
+        saturate=None if layer.saturate else 0,
+        **attributes,
+    )
+
+
+@writes(layers.QuantizedMatMul)
+def integer_matmul(draft: Draft, layer: layers.QuantizedMatMul, *inputs: Value) -> Value:
+    if all(x.dtype is None or x.dtype.kind in "iu" for x in inputs):
+        return draft.add("MatMulInteger", *inputs)
+    # ONNX has no such product of 8-bit floats.
+    operands = [draft.cast(x, np.float32) for x in inputs]
+    for index, zero in enumerate(operands[2:]):
+        rows = index == 0 and zero.rank == 1
+        zero = draft.reshape(zero, [-1, 1]) if rows else zero
+        operands[index] = draft.add("Sub", operands[index], zero)
+    return draft.add("MatMul", *operands[:2])
+
+
+@writes(layers.QuantizedConvolution)
+def integer_convolution(draft: Draft, layer: layers.QuantizedConvolution, *inputs: Value) -> Value:
+    fill = inputs[2] if len(inputs) > 2 else None
+    return write_convolution(draft, layer, "ConvInteger", inputs, fill)
+
+
+@writes(layers.Pack)
+def pack(draft: Draft, layer: layers.Pack, x: Value) -> Value:
+    return draft.add("Pack", x, output_type=element_type(layer.dtype), **_digits(layer))
+
+
+@writes(layers.Unpack)
+def unpack(draft: Draft, layer: layers.Unpack, x: Value, count: Value) -> Value:
+    return draft.add("Unpack", x, draft.scalar(count), **_digits(layer))
+
+
+def _digits(layer: layers.Pack | layers.Unpack) -> dict[str, int]:
+    return {"radix": layer.radix, "group_size": layer.group_size, "axis": layer.axis}

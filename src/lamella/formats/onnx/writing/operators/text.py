@@ -1,0 +1,115 @@
+"""Strings, n-grams, look-up tables and trees."""
+
+import math
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.values import Value
+from lamella.layers.trees import Aggregate, Comparison, Split
+
+
+@writes(layers.StringConcat)
+def string_concat(draft: Draft, layer: layers.StringConcat, *inputs: Value) -> Value:
+    return draft.add("StringConcat", *inputs)
+
+
+@writes(layers.StringSplit)
+def string_split(draft: Draft, layer: layers.StringSplit, x: Value) -> list[Value]:
+    most = None if layer.most_splits < 0 else layer.most_splits
+    return draft.add_many("StringSplit", 2, x, delimiter=layer.delimiter or None, maxsplit=most)
+
+
+@writes(layers.StringNormalizer)
+def string_normalizer(draft: Draft, layer: layers.StringNormalizer, x: Value) -> Value:
+    return draft.add(
+        "StringNormalizer",
+        x,
+        case_change_action=layer.case.upper(),
+        stopwords=list(layer.stop_words),
+        is_case_sensitive=layer.case_sensitive,
+    )
+
+
+@writes(layers.RegexMatch)
+def regex_match(draft: Draft, layer: layers.RegexMatch, x: Value) -> Value:
+    return draft.add("RegexFullMatch", x, pattern=layer.pattern)
+
+
+@writes(layers.NGramCount)
+def n_gram_count(draft: Draft, layer: layers.NGramCount, x: Value) -> Value:
+    # Of equal grams the last counts.
+    columns = {tuple(gram): column for column, gram in enumerate(layer.grams) if gram}
+    grams = sorted(columns, key=len)
+    longest, texts = len(grams[-1]) if grams else 1, x.dtype == np.object_
+    lengths = range(1, longest + 1)
+    if len(layer.grams) - 1 not in columns.values():
+        # The output ends at the last column that a gram has, so give it one too long to count.
+        grams.append(("" if texts else 0,) * (longest + 1))
+        columns[grams[-1]], lengths = len(layer.grams) - 1, range(1, longest + 2)
+    pool = [token for gram in grams for token in gram]
+    return draft.add(
+        "TfIdfVectorizer",
+        x,
+        mode="TF",
+        min_gram_length=1,
+        max_gram_length=longest,
+        max_skip_count=layer.most_skips,
+        ngram_counts=[sum(len(gram) for gram in grams if len(gram) < n) for n in lengths],
+        ngram_indexes=[columns[gram] for gram in grams],
+        **{"pool_strings" if texts or isinstance(pool[0], str) else "pool_int64s": pool},
+    )
+
+
+@writes(layers.Lookup)
+def lookup(draft: Draft, layer: layers.Lookup, x: Value, keys: Value) -> Value:
+    table = keys.constant
+    if table is not None and table.size and table.dtype.kind in "Oi":
+        places = {key: place for place, key in enumerate(table.tolist())}
+        draft.require_opset(2, "ai.onnx.ml")
+        return draft.add(
+            "ai.onnx.ml.LabelEncoder",
+            x if table.dtype.hasobject else draft.cast(x, np.int64),
+            values_int64s=list(places.values()),
+            default_int64=-1,
+            **{"keys_strings" if table.dtype.hasobject else "keys_int64s": list(places)},
+        )
+    column = draft.add("Unsqueeze", x, [-1])
+    found = draft.add("Equal", column, keys)
+    if keys.dtype is not None and keys.dtype.kind == "f":
+        missing = draft.add("And", draft.add("IsNaN", column), draft.add("IsNaN", keys))
+        found = draft.add("Or", found, missing)
+    candidates = draft.add("Where", found, draft.count_to(draft.size(keys, 0)), -1)
+    return draft.add("Max", draft.add("ReduceMax", candidates, [-1], keepdims=0), -1)
+
+
+@writes(layers.TreeEnsemble)
+def tree_ensemble(draft: Draft, layer: layers.TreeEnsemble, x: Value) -> Value:
+    splits, roots = [Split(*split) for split in layer.splits], list(layer.roots)
+    for index, root in enumerate(roots):
+        if root < 0:  # ONNX's trees start with a split.
+            roots[index] = len(splits)
+            splits.append(Split(0, Comparison.LESS, (0.0,), root, root))
+    sets = [split.values for split in splits if split.comparison == Comparison.MEMBER]
+    members = [value for values in sets for value in (*values, math.nan)]
+    dtype, branches = np.dtype(x.dtype or np.float32), {}
+    for side in ("true", "false"):
+        targets = [getattr(split, f"if_{side}") for split in splits]
+        branches[f"nodes_{side}nodeids"] = [max(target, ~target) for target in targets]
+        branches[f"nodes_{side}leafs"] = [int(target < 0) for target in targets]
+    return draft.add(
+        "ai.onnx.ml.TreeEnsemble",
+        x,
+        tree_roots=roots,
+        n_targets=layer.targets,
+        aggregate_function=list(Aggregate).index(layer.aggregate),
+        leaf_targetids=[target for target, _ in layer.leaves],
+        leaf_weights=np.array([weight for _, weight in layer.leaves], dtype),
+        nodes_featureids=[split.feature for split in splits],
+        nodes_modes=np.array([list(Comparison).index(s.comparison) for s in splits], np.uint8),
+        nodes_splits=np.array([(*split.values, 0)[0] for split in splits], dtype),
+        nodes_missing_value_tracks_true=[int(split.true_if_missing) for split in splits],
+        membership_values=np.array(members, dtype) if members else None,
+        **branches,
+    )

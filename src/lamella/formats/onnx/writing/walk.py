@@ -1,0 +1,132 @@
+"""Writing a network's layers in order, and passing their names on to nodes and tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.errors import LamellaError, UnsupportedError
+from lamella.formats.onnx.writing.custom import write_custom
+from lamella.formats.onnx.writing.draft import WRITERS, Draft
+from lamella.formats.onnx.writing.values import Node, Value
+from lamella.graph import (
+    Constant,
+    ControlFlow,
+    Input,
+    Kind,
+    Layer,
+    Network,
+    Output,
+    OutputSlot,
+    TensorDescription,
+    describe_layer,
+)
+from lamella.graph.specialise import SHORT, fold
+from lamella.sizes import Traced
+
+_TAKE_OPTIONALS = (layers.OptionalAccess, layers.Identity, layers.StandIn, ControlFlow)
+
+
+def write_layers(draft: Draft, network: Network, inputs: Sequence[Value]) -> list[Value]:
+    """Add the network's nodes to the draft, and return the values of its outputs."""
+    values: dict[OutputSlot, Value] = {}
+    for edge, value in zip(network.inputs, inputs, strict=True):
+        values[edge.outputs[0]] = value
+        _learn(draft, edge.outputs[0], value)
+    for layer in network.ordered():
+        if not isinstance(layer, Input | Output):
+            results = _write(draft, layer, [values[source] for source in layer.sources])
+            for slot, value in zip(layer.outputs, results, strict=True):
+                values[slot] = value
+                _learn(draft, slot, value)
+    return [values[output.sources[0]] for output in network.outputs]
+
+
+def own_output(draft: Draft, value: Value) -> Value:
+    """The value as an output of the draft's graph, which one of its nodes must give, and once."""
+    if value.node not in draft.graph.nodes[::-1] or value in draft.graph.outputs:
+        value = draft.add("Identity", value)
+    draft.graph.outputs.append(value)
+    return value
+
+
+def _write(draft: Draft, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
+    if isinstance(layer, Constant):
+        return [Value(layer.value.dtype, layer.value.shape, constant=layer.value)]
+    # Readers spell one node with several layers, of which one bears the node's name.
+    named = not layer.origins or layer.name == layer.origins[0].name
+    known = _known_outputs(layer, inputs)
+    if known is not None and not named:
+        return known
+    start = len(draft.graph.nodes)
+    if not isinstance(layer, _TAKE_OPTIONALS):
+        inputs = [draft.add("OptionalGetElement", x) if x.optional else x for x in inputs]
+    try:
+        written = WRITERS.get(type(layer), write_custom)(draft, layer, *inputs)
+    except UnsupportedError as error:
+        draft.blockers.append(f"{layer.label}: {error}")
+        return draft.append(Node(layer.type, [], [Value() for _ in layer.outputs]))
+    except LamellaError as error:
+        raise type(error)(f"{layer.label}: {error}") from None
+    results = [written] if isinstance(written, Value) else list(written)
+    if not named and len(draft.graph.nodes) == start:
+        return results
+    for index, value in enumerate(results):
+        if value.node not in draft.graph.nodes[start:] or value in results[:index]:
+            results[index] = draft.add("Identity", value)
+            results[index].constant = value.constant
+    for node in draft.graph.nodes[start:]:
+        node.owner = node.owner or layer.name
+    for value, folded in zip(results, known or (), strict=False):
+        value.constant, value.dtype, value.shape = folded.constant, folded.dtype, folded.shape
+    for value, slot in zip(results, layer.outputs, strict=True):
+        value.name = slot.name
+    if results and results[0].node:
+        results[0].node.name, results[0].node.kept = layer.name, named
+    return results
+
+
+def _known_outputs(layer: Layer, inputs: Sequence[Value]) -> list[Value] | None:
+    """The outputs, if they are short and follow from constants and ranks alone."""
+    if type(layer) not in WRITERS or isinstance(layer, layers.Quantize | layers.Dequantize):
+        return None
+    arrays = [value.constant for value in inputs]
+    if isinstance(layer, layers.Shape):
+        return _known_shape(layer, inputs[0])
+    if isinstance(layer, layers.CastLike) and inputs[1].dtype is not None:
+        arrays[1] = np.empty(0, inputs[1].dtype)
+    if not arrays or any(array is None or array.size > SHORT for array in arrays):
+        return None
+    described = [TensorDescription.of(array) for array in arrays]
+    try:
+        results = fold(layer, described, describe_layer(layer, described))
+    except LamellaError:  # It may be in a branch that is never taken.
+        return None
+    if results is None or any(result.size > SHORT for result in results):
+        return None
+    return [Value.of(result) for result in results]
+
+
+def _known_shape(layer: layers.Shape, x: Value) -> list[Value] | None:
+    # Sizes that come from the inputs stay in the graph, so that users can still open them up.
+    of_shape = x.node is not None and x.node.operator == "Shape" and x.size(0) is not None
+    if x.constant is None and not of_shape:
+        return None
+    return [Value.of(np.array((x.shape or ())[layer.start : layer.end], np.int64))]
+
+
+def _learn(draft: Draft, slot: OutputSlot, value: Value) -> None:
+    """Take a tensor's name and, in a planned network, what its description adds."""
+    if value.node is None and value.constant is not None and not value.name:
+        value.name = slot.name
+    description = slot.description
+    if description is None or description.kind != Kind.TENSOR:
+        return
+    old = value.shape if value.rank == description.rank else None
+    shape = list(old or [None] * description.rank)
+    for axis, size in enumerate(description.shape):
+        if isinstance(size, Traced):
+            draft.sizes.setdefault(id(size), (value, axis))
+        else:
+            shape[axis] = int(size)
+    value.dtype, value.shape = description.dtype, tuple(shape)
