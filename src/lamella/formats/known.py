@@ -44,6 +44,9 @@ FORMATS = {
         "lamella.formats.onnx:read_onnx",
         Signs([".onnx"], rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]"),
     ),
+    "tflite": Format(
+        "TFLite", "lamella.formats.tflite:read_tflite", Signs([".tflite", ".lite"], rb".{4}TFL3")
+    ),
 }
 
 _TF2ONNX = "convert it to ONNX: pip install tf2onnx, then python -m tf2onnx.convert"

@@ -1,0 +1,69 @@
+"""Quantised tensors as readers leave them: codes under a Dequantize, with the fewest scales."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.construction import Builder, Operand
+from lamella.graph import Array, Layer, OutputSlot, constant_value
+from lamella.layers.quantization import Granularity
+
+
+def unpack_bits(data: Array, bits: int, count: int, *, signed: bool) -> Array:
+    """8-bit integers from bytes that each hold several narrower ones, the first lowest."""
+    lifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    highest = (data[:, None] << lifts).reshape(-1)[:count]
+    values: Array = (highest.view(np.int8) if signed else highest) >> (8 - bits)
+    return values
+
+
+def quantize(build: Builder, x: OutputSlot, scale: Array, zero: Array) -> OutputSlot:
+    """`scale` and `zero` broadcast against `x`, and the type of `zero` is that of the codes."""
+    axis, scale, zero = _fewest(scale, zero, x)
+    return build.add(layers.Quantize(axis=axis), x, scale, zero)
+
+
+def dequantize(build: Builder, codes: OutputSlot, scale: Array, zero: Array) -> OutputSlot:
+    axis, scale, zero = _fewest(scale, zero, codes)
+    real = build.add(layers.Dequantize(axis=axis), codes, scale, zero)
+    build.types[real] = scale.dtype
+    return real
+
+
+def rearranged(build: Builder, layer: Layer, x: OutputSlot, *parameters: Operand) -> OutputSlot:
+    """Add a Transpose or a Reshape. On quantised weights it moves the codes and their scales."""
+    above = x.layer
+    stored = [constant_value(source) for source in above.sources]
+    values = [value for value in stored if value is not None and value.size]
+    if not isinstance(above, layers.Dequantize) or len(values) != 3:
+        return build.add(layer, x, *parameters)
+    shape = values[0].shape
+    spread = (Granularity(above.axis).spread(value, shape) for value in values[1:])
+    arrays = [values[0], *(np.broadcast_to(value, shape) for value in spread)]
+    moved = [build.add(layer.clone(), _shared(array), *parameters) for array in arrays]
+    scale, zero = map(constant_value, moved[1:])
+    if scale is None or zero is None:
+        return build.add(layer, x, *parameters)
+    return dequantize(build, moved[0], scale, zero)
+
+
+def _shared(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def _fewest(scale: Array, zero: Array, data: OutputSlot) -> tuple[int, Array, Array]:
+    """The parameters as scalars, or as vectors with their axis, or else as they broadcast."""
+    scale, zero = np.broadcast_arrays(scale, zero)
+    for axis in range(scale.ndim):
+        first = (*[slice(None)] * axis, slice(1))
+        if all(p.strides[axis] == 0 or (p == p[first]).all() for p in (scale, zero)):
+            scale, zero = scale[first], zero[first]
+    varying = [axis - scale.ndim for axis, size in enumerate(scale.shape) if size != 1]
+    if len(varying) > 1:
+        return 1, scale.copy(), zero.copy()
+    if not varying:
+        return 1, scale.reshape(()).copy(), zero.reshape(()).copy()
+    value = constant_value(data)
+    rank = scale.ndim if value is None else value.ndim
+    known = value is not None and rank >= scale.ndim
+    return varying[0] + rank * known, scale.flatten(), zero.flatten()

@@ -1,0 +1,175 @@
+"""Elementwise operators, activations, norms and reductions."""
+
+import math
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats import compositions
+from lamella.formats.construction import Outputs
+from lamella.formats.tflite.node import Node, operator
+from lamella.layers import Layout, ReduceOperation
+from lamella.layers.rules import require
+
+_WITH_ACTIVATION = {"ADD": "add", "SUB": "subtract", "MUL": "multiply", "DIV": "divide"}
+_SAME_NAME = "ABS CEIL COS EXP FLOOR LOG ROUND RSQRT SIGN SIN SQRT MAXIMUM MINIMUM"
+_COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
+_ELEMENTWISE = {name: name.lower() for name in f"{_SAME_NAME} {_COMPARISONS}".split()} | {
+    "ADD_N": "add",
+    "NEG": "negate",
+    "POW": "power",
+    "FLOOR_MOD": "modulo",
+    "LOGICAL_AND": "and",
+    "LOGICAL_OR": "or",
+    "LOGICAL_NOT": "not",
+    "BITWISE_XOR": "xor",
+    "RIGHT_SHIFT": "shift_right",
+    "SELECT_V2": "where",
+}
+_ACTIVATIONS = {
+    "RELU": ("relu", None, None),
+    "RELU6": ("clip", 0.0, 6.0),
+    "RELU_N1_TO_1": ("clip", -1.0, 1.0),
+    "RELU_0_TO_1": ("clip", 0.0, 1.0),
+    "LOGISTIC": ("sigmoid", None, None),
+    "TANH": ("tanh", None, None),
+    "ELU": ("elu", None, None),
+    "HARD_SWISH": ("hard_swish", None, None),
+}
+_REDUCTIONS = {
+    "MEAN": ReduceOperation.MEAN,
+    "SUM": ReduceOperation.SUM,
+    "REDUCE_PROD": ReduceOperation.PRODUCT,
+    "REDUCE_MAX": ReduceOperation.MAXIMUM,
+    "REDUCE_MIN": ReduceOperation.MINIMUM,
+    "REDUCE_ANY": ReduceOperation.MAXIMUM,
+    "REDUCE_ALL": ReduceOperation.MINIMUM,
+}
+
+
+@operator(*_WITH_ACTIVATION)
+def with_activation(node: Node) -> Outputs:
+    return node.fused(node.apply(_WITH_ACTIVATION[node.type], *node.inputs(2)), 0)
+
+
+@operator(*_ELEMENTWISE)
+def elementwise(node: Node) -> Outputs:
+    return node.apply(_ELEMENTWISE[node.type], *node.inputs())
+
+
+@operator("SQUARE", "SQUARED_DIFFERENCE")
+def square(node: Node) -> Outputs:
+    x = node.input(0) if node.type == "SQUARE" else node.apply("subtract", *node.inputs(2))
+    return node.apply("multiply", x, x)
+
+
+@operator("FLOOR_DIV")
+def floor_divide(node: Node) -> Outputs:
+    if node.result.dtype.kind == "f":
+        return node.apply("floor", node.apply("divide", *node.inputs(2)))
+    return node.apply("floor_divide", *node.inputs(2))
+
+
+@operator("ATAN2")
+def atan2(node: Node) -> Outputs:
+    y, x = node.inputs(2)
+    origin = node.apply("and", node.apply("equal", x, 0), node.apply("equal", y, 0))
+    angle = node.apply("atan", node.apply("where", origin, 0, node.apply("divide", y, x)))
+    turn = node.apply("where", node.apply("less", y, 0), node.like(-math.pi, y), math.pi)
+    return node.apply("where", node.apply("less", x, 0), node.apply("add", angle, turn), angle)
+
+
+@operator("SELECT")
+def select(node: Node) -> Outputs:
+    """A condition that is a vector chooses whole rows."""
+    condition, a, b = node.inputs(3)
+    if node.declared(0).rank == 1 < node.declared(1).rank:
+        condition = node.add(layers.Unsqueeze(), condition, range(1, node.declared(1).rank))
+    return node.apply("where", condition, a, b)
+
+
+@operator(*_ACTIVATIONS)
+def activation(node: Node) -> Outputs:
+    kind, alpha, beta = _ACTIVATIONS[node.type]
+    return node.activate(kind, node.input(0), alpha, beta)
+
+
+@operator("LEAKY_RELU")
+def leaky_relu(node: Node) -> Outputs:
+    return node.activate("leaky_relu", node.input(0), node.options.real(0))
+
+
+@operator("PRELU")
+def prelu(node: Node) -> Outputs:
+    return compositions.prelu(node, *node.inputs(2))
+
+
+@operator("GELU")
+def gelu(node: Node) -> Outputs:
+    return node.activate("gelu_tanh" if node.options.flag(0) else "gelu", node.input(0))
+
+
+@operator("SOFTMAX", "LOG_SOFTMAX")
+def softmax(node: Node) -> Outputs:
+    x, log = node.input(0), node.type == "LOG_SOFTMAX"
+    beta = 1.0 if log else node.options.real(0)
+    return node.add(layers.Softmax(-1, log), x if beta == 1 else node.apply("multiply", x, beta))
+
+
+@operator("L2_NORMALIZATION")
+def l2_normalization(node: Node) -> Outputs:
+    x = node.input(0)
+    squares = node.add(layers.Reduce(ReduceOperation.SUM), node.apply("multiply", x, x), [-1])
+    length = node.apply("maximum", node.apply("sqrt", squares), 1e-6)
+    return node.fused(node.apply("divide", x, length), 0)
+
+
+@operator("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(node: Node) -> Outputs:
+    size, (bias, alpha, beta) = 2 * node.options.integer(0) + 1, map(node.options.real, (1, 2, 3))
+    require(0 < size < 2**16, f"its radius is {size // 2}")
+    layer = layers.LocalResponseNormalization(size, alpha * size, beta, bias, Layout.NHWC)
+    return node.add(layer, node.input(0))
+
+
+@operator(*_REDUCTIONS)
+def reduce(node: Node) -> Outputs:
+    layer = layers.Reduce(_REDUCTIONS[node.type], node.options.flag(0))
+    return node.add(layer, node.input(0), node.vector(node.raw(1)))
+
+
+@operator("CUMSUM")
+def cumulative_sum(node: Node) -> Outputs:
+    layer = layers.Cumulative(exclusive=node.options.flag(0), reverse=node.options.flag(1))
+    return node.add(layer, *node.inputs(2))
+
+
+@operator("QUANTIZE", "DEQUANTIZE")
+def convert(node: Node) -> Outputs:
+    """Reading the input and writing the output do all the work, except for float16."""
+    return node.cast(node.input(0), np.float32)
+
+
+@operator("DENSIFY", on_codes=True)
+def densify(node: Node) -> Outputs:
+    return node.input(0)  # It was made dense when it was read.
+
+
+@operator("CAST", on_codes=True)
+def cast(node: Node) -> Outputs:
+    return node.cast(node.input(0), node.result.dtype)
+
+
+@operator("FAKE_QUANT")
+def fake_quant(node: Node) -> Outputs:
+    low, high, bits = node.options.real(0), node.options.real(1), node.options.integer(2)
+    require(
+        math.isfinite(high - low) and low < high and 2 <= bits <= 16,
+        f"{bits} bits cannot span the range from {low} to {high}",
+    )
+    steps = 2**bits - 1
+    scale = (high - low) / steps
+    low = -scale * min(max(math.floor(0.5 - low / scale), 0), steps)  # So that zero is a step.
+    x = node.apply("subtract", node.activate("clip", node.input(0), low, low + steps * scale), low)
+    codes = node.apply("floor", node.activate("linear", x, 1 / scale, 0.5))
+    return node.activate("linear", codes, scale, low)

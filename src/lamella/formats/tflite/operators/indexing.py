@@ -1,0 +1,101 @@
+"""Operators that read or write at indices, or that give indices."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats import compositions
+from lamella.formats.construction import Outputs
+from lamella.formats.tflite.node import Node, operator
+from lamella.layers import ReduceOperation, ScatterMode, ScatterReduction
+
+
+@operator("GATHER")
+def gather(node: Node) -> Outputs:
+    axis, batch_axes = node.options.integer(0), node.options.integer(1)
+    if batch_axes:
+        axis += node.declared(0).rank * (axis < 0)
+        batch_axes += node.declared(1).rank * (batch_axes < 0)
+    return compositions.gather_batches(node, node.input(0), node.raw(1), axis, batch_axes)
+
+
+@operator("EMBEDDING_LOOKUP")
+def embedding_lookup(node: Node) -> Outputs:
+    return node.add(layers.Gather(0), node.input(1), node.raw(0))
+
+
+@operator("GATHER_ND")
+def gather_nd(node: Node) -> Outputs:
+    return node.add(layers.GatherND(), node.input(0), node.raw(1))
+
+
+@operator("SCATTER_ND")
+def scatter_nd(node: Node) -> Outputs:
+    updates = node.input(1)
+    zeros = node.add(layers.Expand(), node.like(0, updates), node.vector(node.raw(2)))
+    combine = ScatterReduction.MAX if node.result.dtype.kind == "b" else ScatterReduction.ADD
+    return node.add(layers.Scatter(ScatterMode.ND, 0, combine), zeros, node.raw(0), updates)
+
+
+@operator("SPARSE_TO_DENSE")
+def sparse_to_dense(node: Node) -> Outputs:
+    indices = node.raw(0) if node.declared(0).rank == 2 else node.reshape(node.raw(0), [-1, 1])
+    dense = node.add(layers.Expand(), node.input(3), node.vector(node.raw(1)))
+    values = node.add(layers.Expand(), node.input(2), node.size(indices, 0))
+    return node.add(layers.Scatter(ScatterMode.ND), dense, indices, values)
+
+
+@operator("SEGMENT_SUM")
+def segment_sum(node: Node) -> Outputs:
+    x, segments = node.input(0), node.vector(node.raw(1))
+    count = node.apply("add", node.add(layers.Reduce(ReduceOperation.MAXIMUM), segments), 1)
+    zeros = node.add(layers.Expand(), node.like(0, x), node.join(count, node.shape(x, 1)))
+    return compositions.scatter_rows(node, zeros, segments, x, ScatterReduction.ADD)
+
+
+@operator("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(node: Node) -> Outputs:
+    """The start is moved back as far as it takes for the update to fit."""
+    (x, update), rank = node.inputs(2), node.declared(0).rank
+    room = node.apply("subtract", node.shape(x), node.shape(update))
+    start = node.apply("minimum", node.apply("maximum", node.vector(node.raw(2)), 0), room)
+    shape = node.join(node.shape(update), [1])
+    steps = (compositions.positions(node, node.size(update, a), a, rank + 1) for a in range(rank))
+    offsets = node.add(layers.Concat(-1), *(node.add(layers.Expand(), s, shape) for s in steps))
+    return node.add(layers.Scatter(ScatterMode.ND), x, node.apply("add", offsets, start), update)
+
+
+@operator("ONE_HOT")
+def one_hot(node: Node) -> Outputs:
+    rank = node.declared(0).rank + 1
+    return compositions.one_hot(node, node.inputs(4), node.options.integer(0), rank)
+
+
+@operator("ARG_MAX", "ARG_MIN", on_codes=True)
+def arg_extreme(node: Node) -> Outputs:
+    layer = layers.ArgExtreme(node.axis(1), largest=node.type == "ARG_MAX", keep_dims=False)
+    return node.cast(node.add(layer, node.input(0)), node.result.dtype)
+
+
+@operator("TOPK_V2")
+def top_k(node: Node) -> Outputs:
+    values, places = node.add_many(layers.TopK(), node.input(0), node.vector(node.raw(1)))
+    return [values, *(node.cast(places, result.dtype) for result in node.results[1:])]
+
+
+@operator("WHERE", on_codes=True)
+def where(node: Node) -> Outputs:
+    return node.add(layers.Transpose(), node.add(layers.NonZero(), node.input(0)))
+
+
+@operator("UNIQUE")
+def unique(node: Node) -> Outputs:
+    values, _, places, _ = node.add_many(layers.Unique(sort=False), node.input(0))
+    return [values, *(node.cast(places, result.dtype) for result in node.results[1:])]
+
+
+@operator("BUCKETIZE")
+def bucketize(node: Node) -> Outputs:
+    x = node.add(layers.Unsqueeze(), node.cast(node.input(0), np.float64), [-1])
+    bounds = node.constant(node.options.array(0, "float32").astype(np.float64))
+    passed = node.cast(node.apply("greater_equal", x, bounds), np.int32)
+    return node.add(layers.Reduce(ReduceOperation.SUM, keep_dims=False), passed, [-1])

@@ -1,0 +1,170 @@
+"""Operators that reshape, reorder, cut, join and pad."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats import compositions
+from lamella.formats.codes import rearranged
+from lamella.formats.construction import ENDLESS, Operand, Outputs
+from lamella.formats.tflite.node import Node, operator
+from lamella.graph import OutputSlot
+from lamella.layers import Layout, PadMode
+
+
+@operator("RESHAPE")
+def reshape(node: Node) -> Outputs:
+    shape: Operand
+    if node.has(1) and node.declared(1).rank == 1:
+        shape = node.vector(node.raw(1))
+    elif node.options.has(0):
+        shape = node.options.integers(0)
+        shape = [] if shape == [0] else shape  # Old converters' spelling of a scalar.
+    else:
+        shape = [-1 if size is None else size for size in node.result.sizes]
+    return rearranged(node, layers.Reshape(allow_zero=True), node.input(0), shape)
+
+
+@operator("SQUEEZE")
+def squeeze(node: Node) -> Outputs:
+    return node.add(layers.Squeeze(), node.input(0), node.options.integers(0) or None)
+
+
+@operator("EXPAND_DIMS")
+def expand_dims(node: Node) -> Outputs:
+    return node.add(layers.Unsqueeze(), node.input(0), node.vector(node.raw(1)))
+
+
+@operator("TRANSPOSE")
+def transpose(node: Node) -> Outputs:
+    return rearranged(node, layers.Transpose(tuple(node.known(1))), node.input(0))
+
+
+@operator("CONCATENATION")
+def concatenation(node: Node) -> Outputs:
+    return node.fused(node.add(layers.Concat(node.options.integer(0)), *node.inputs()), 1)
+
+
+@operator("PACK")
+def pack(node: Node) -> Outputs:
+    axis = node.options.integer(1)
+    parts = [node.add(layers.Unsqueeze(), x, [axis]) for x in node.inputs()]
+    return node.add(layers.Concat(axis), *parts)
+
+
+@operator("UNPACK")
+def unpack(node: Node) -> Outputs:
+    axis = node.options.integer(1)
+    parts = node.add_many(layers.Split(axis, len(node.results)), node.input(0))
+    return [node.add(layers.Squeeze(), part, [axis]) for part in parts]
+
+
+@operator("SPLIT")
+def split(node: Node) -> Outputs:
+    return node.add_many(layers.Split(node.axis(0), len(node.results)), node.input(1))
+
+
+@operator("SPLIT_V")
+def split_by_lengths(node: Node) -> Outputs:
+    return compositions.split_with_rest(
+        node, node.input(0), node.raw(1), node.axis(2), len(node.results)
+    )
+
+
+@operator("SLICE")
+def slice_(node: Node) -> Outputs:
+    begin, size = (node.vector(node.raw(index)) for index in (1, 2))
+    end = node.apply("where", node.apply("less", size, 0), ENDLESS, node.apply("add", begin, size))
+    return node.add(layers.Slice(), node.input(0), begin, end)
+
+
+@operator("STRIDED_SLICE")
+def strided_slice(node: Node) -> Outputs:
+    masks = (node.options.integer(field) for field in range(5))
+    marked = compositions.SliceMasks(*({i for i in range(32) if m >> i & 1} for m in masks))
+    begin, end, step = (node.raw(index) for index in (1, 2, 3))
+    end = node.apply("add", begin, end) if node.options.flag(5) else end
+    count = node.shape_of(1, 1)[0]
+    return compositions.strided_slice(node, node.input(0), (begin, end, step), count, marked)
+
+
+@operator("REVERSE_V2")
+def reverse(node: Node) -> Outputs:
+    return compositions.reverse(node, node.input(0), node.known(1))
+
+
+@operator("REVERSE_SEQUENCE")
+def reverse_sequence(node: Node) -> Outputs:
+    time, batch = node.options.integer(0), node.options.integer(1)
+    rank = node.declared(0).rank
+    return compositions.reverse_sequence(node, node.input(0), node.raw(1), time, batch, rank)
+
+
+def _pads(node: Node, index: int) -> OutputSlot:
+    """A row for each axis becomes all the amounts before, and then all those after."""
+    return node.vector(node.add(layers.Transpose(), node.raw(index)))
+
+
+@operator("PAD", "PADV2")
+def pad(node: Node) -> Outputs:
+    return node.add(layers.Pad(), node.input(0), _pads(node, 1), node.optional(2))
+
+
+@operator("MIRROR_PAD")
+def mirror_pad(node: Node) -> Outputs:
+    if node.options.byte(0) == 0:
+        return node.add(layers.Pad(PadMode.REFLECT), node.input(0), _pads(node, 1))
+    amounts = node.known(1)
+    return compositions.pad_symmetric(node, node.input(0), amounts[::2], amounts[1::2])
+
+
+@operator("TILE")
+def tile(node: Node) -> Outputs:
+    return node.add(layers.Tile(), node.input(0), node.vector(node.raw(1)))
+
+
+@operator("BROADCAST_TO")
+def broadcast_to(node: Node) -> Outputs:
+    return node.add(layers.Expand(), node.input(0), node.vector(node.raw(1)))
+
+
+@operator("BROADCAST_ARGS")
+def broadcast_args(node: Node) -> Outputs:
+    x = node.constant(np.False_)
+    for index in (0, 1):
+        x = node.add(layers.Expand(), x, node.vector(node.raw(index)))
+    return node.cast(node.shape(x), node.result.dtype)
+
+
+@operator("FILL")
+def fill(node: Node) -> Outputs:
+    return node.add(layers.Expand(), node.input(1), node.vector(node.raw(0)))
+
+
+@operator("ZEROS_LIKE")
+def zeros_like(node: Node) -> Outputs:
+    return node.add(layers.Expand(), node.like(0, node.input(0)), node.shape(node.raw(0)))
+
+
+@operator("SHAPE", "RANK", on_codes=True)
+def shape(node: Node) -> Outputs:
+    x = node.input(0)
+    return node.cast(node.shape(x) if node.type == "SHAPE" else node.rank(x), node.result.dtype)
+
+
+@operator("RANGE")
+def range_(node: Node) -> Outputs:
+    return node.add(layers.Range(), *node.inputs(3))
+
+
+@operator("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
+def shuffle_depth(node: Node) -> Outputs:
+    gathers = node.type == "SPACE_TO_DEPTH"
+    shuffle = compositions.space_to_depth if gathers else compositions.depth_to_space
+    return shuffle(node, node.input(0), [node.options.integer(0)] * 2, Layout.NHWC)
+
+
+@operator("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def shuffle_batch(node: Node) -> Outputs:
+    gathers = node.type == "SPACE_TO_BATCH_ND"
+    shuffle = compositions.space_to_batch if gathers else compositions.batch_to_space
+    return shuffle(node, node.input(0), node.known(1), _pads(node, 2), node.declared(0).rank)

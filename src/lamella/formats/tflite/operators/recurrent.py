@@ -1,0 +1,153 @@
+"""LSTMs and plain recurrent networks, over a sequence or for one step."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lamella import layers
+from lamella.errors import UnsupportedError
+from lamella.formats.codes import rearranged
+from lamella.formats.construction import Builder, Outputs
+from lamella.formats.tflite.node import Node, operator
+from lamella.graph import OutputSlot
+from lamella.layers import RecurrentKind
+from lamella.layers.recurrent import GateFunction
+
+# An LSTM's inputs come in groups, each in the order of the gates: input, forget, cell, output.
+_INPUT, _FORGET, _CELL, _OUTPUT = range(4)
+_WEIGHTS, _RECURRENCE, _BIAS, _NORM = 1, 5, 12, 20
+_PEEPHOLES = {_INPUT: 9, _FORGET: 10, _OUTPUT: 11}
+_PROJECTION, _HIDDEN, _STATE = 16, 18, 19
+
+
+def _steps_first(node: Node, time_major: bool) -> OutputSlot:
+    x = node.input(0)
+    if "SEQUENCE" not in node.type:
+        return node.add(layers.Unsqueeze(), x, [0])
+    return x if time_major else node.add(layers.Transpose((1, 0, 2)), x)
+
+
+def _as_given(node: Node, y: OutputSlot, time_major: bool) -> OutputSlot:
+    if "SEQUENCE" not in node.type:
+        return node.add(layers.Squeeze(), y, [0])
+    return y if time_major else node.add(layers.Transpose((1, 0, 2)), y)
+
+
+def _whole_sequence(
+    node: Node, layer: layers.Recurrent, x: OutputSlot, groups: list[list[int]], states: list[int]
+) -> OutputSlot:
+    """`groups` lists the inputs that make up the weights, the recurrence and the bias."""
+    weights, recurrence, bias = (node.join(*map(node.input, group)) for group in groups)
+    bias = node.join(bias, node.apply("multiply", bias, 0))
+    operands = (node.add(layers.Unsqueeze(), v, [0]) for v in (weights, recurrence, bias))
+    return node.add(layers.Squeeze(), node.add(layer, x, *operands, *map(node.input, states)), [1])
+
+
+@operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
+def rnn(node: Node) -> Outputs:
+    time_major = node.options.flag(0)
+    function = GateFunction(*node.activation(int("SEQUENCE" in node.type)))
+    layer = layers.Recurrent(RecurrentKind.RNN, activations=(function,))
+    y = _whole_sequence(node, layer, _steps_first(node, time_major), [[1], [2], [3]], [4])
+    return _as_given(node, y, time_major)
+
+
+@operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+def lstm(node: Node) -> Outputs:
+    single, time_major = node.type == "LSTM", node.options.flag(3)
+    if node.options.byte(3) if single else node.options.flag(5):
+        raise UnsupportedError("its kernel is the basic one, or its recurrence is diagonal")
+    quantised = node.declared(0).dtype.kind != "f"
+    if quantised and node.has(_NORM + _FORGET):
+        raise UnsupportedError("it is quantised and has layer normalisation")
+    x, clip = _steps_first(node, time_major), node.options.real(1)
+    sizes = node.declared(0).sizes
+    steps = 1 if single else sizes[not time_major] if len(sizes) == 3 else None
+    # From zero, a cell of tanh grows by at most one a step, so a short sequence is never clipped.
+    unclipped = clip <= 0 or (
+        steps is not None
+        and steps <= clip
+        and node.activation(0)[0] == "tanh"
+        and node.declared(_STATE).is_variable
+    )
+    extras = (*_PEEPHOLES.values(), _PROJECTION, _NORM + _FORGET)
+    if quantised or not unclipped or not node.has(_WEIGHTS) or any(map(node.has, extras)):
+        return _as_given(node, _step_by_step(node, x), time_major)
+    function = GateFunction(*node.activation(0))
+    layer = layers.Recurrent(RecurrentKind.LSTM, activations=("sigmoid", function, function))
+    gates = (_INPUT, _OUTPUT, _FORGET, _CELL)
+    groups = [[first + gate for gate in gates] for first in (_WEIGHTS, _RECURRENCE, _BIAS)]
+    return _as_given(node, _whole_sequence(node, layer, x, groups, [_HIDDEN, _STATE]), time_major)
+
+
+def _step_by_step(node: Node, x: OutputSlot) -> OutputSlot:
+    """An LSTM that the Recurrent layer cannot express, as a Loop."""
+
+    def operand(index: int) -> OutputSlot:
+        if index - _BIAS in range(4) or index == _PROJECTION + 1:
+            paired = (
+                (0, index - _BIAS + _WEIGHTS) if index < _PROJECTION else (_HIDDEN, _PROJECTION)
+            )
+            return node.bias(index, *paired) or node.input(index)
+        matrix = index < _PEEPHOLES[_INPUT] or index == _PROJECTION
+        value = node.input(index)
+        return rearranged(node, layers.Transpose(), value) if matrix else value
+
+    indices = (*range(1, _HIDDEN), *range(_NORM, _NORM + 4))
+    outer = {index: operand(index) for index in indices if node.has(index)}
+    for gate in range(int(not node.has(_WEIGHTS)), 4):
+        for first in (_WEIGHTS, _RECURRENCE, _BIAS):
+            node.declared(first + gate)
+        # What the input adds to a gate does not depend on the state, so it is computed at once.
+        outer[_WEIGHTS + gate] = node.add(layers.MatMul(), x, outer[_WEIGHTS + gate])
+    units, width = node.shape_of(_RECURRENCE + _OUTPUT, 2)
+    states = [
+        node.add(layers.Expand(), node.input(index), node.join(node.size(x, 1), [size]))
+        for index, size in ((_HIDDEN, width), (_STATE, units))
+    ]
+    body, (trip, proceed, hidden, cell, *captures) = node.body(4 + len(outer))
+    inner = dict(zip(outer, captures, strict=True))
+    hidden, cell = _step(node, body, inner, trip, hidden, cell)
+    layer = layers.Loop(body.close([proceed, hidden, cell, hidden]), 2)
+    return node.add_many(layer, node.size(x, 0), np.True_, *states, *outer.values())[2]
+
+
+def _step(
+    node: Node,
+    body: Builder,
+    given: Mapping[int, OutputSlot],
+    trip: OutputSlot,
+    hidden: OutputSlot,
+    cell: OutputSlot,
+) -> tuple[OutputSlot, OutputSlot]:
+    kind, alpha, beta = node.activation(0)
+
+    def total(gate: int, seen: OutputSlot) -> OutputSlot:
+        projected = body.add(layers.Gather(0), given[_WEIGHTS + gate], trip)
+        y = body.apply(
+            "add", projected, body.add(layers.MatMul(), hidden, given[_RECURRENCE + gate])
+        )
+        if (peephole := given.get(_PEEPHOLES.get(gate, -1))) is not None:
+            y = body.apply("add", y, body.apply("multiply", peephole, seen))
+        if _NORM + gate in given:
+            y = body.add(layers.Normalization(epsilon=1e-8), y, given[_NORM + gate])
+        return body.apply("add", y, given[_BIAS + gate])
+
+    def clipped(y: OutputSlot, bound: float) -> OutputSlot:
+        return body.activate("clip", y, -bound, bound) if bound > 0 else y
+
+    keep = body.activate("sigmoid", total(_FORGET, cell))
+    if _WEIGHTS in given:
+        admit = body.activate("sigmoid", total(_INPUT, cell))
+    else:
+        admit = body.activate("linear", keep, -1.0, 1.0)
+    fresh = body.apply("multiply", admit, body.activate(kind, total(_CELL, cell), alpha, beta))
+    new = clipped(
+        body.apply("add", body.apply("multiply", keep, cell), fresh), node.options.real(1)
+    )
+    shown = body.activate("sigmoid", total(_OUTPUT, new))
+    y = body.apply("multiply", shown, body.activate(kind, new, alpha, beta))
+    if _PROJECTION in given:
+        y = body.add(layers.MatMul(), y, given[_PROJECTION], given.get(_PROJECTION + 1))
+        y = clipped(y, node.options.real(2))
+    return y, new

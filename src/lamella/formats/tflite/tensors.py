@@ -1,0 +1,148 @@
+"""A file's tensors: what they declare, and the values that are stored for them."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.codes import unpack_bits
+from lamella.formats.compositions import MOST_AXES
+from lamella.formats.tflite.flatbuffer import Table, span
+from lamella.formats.tflite.schema import ELEMENT_TYPES, OTHER_TYPES, PACKED_BITS
+from lamella.graph import Array, DType
+from lamella.layers.rules import require
+
+_INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
+# A few bytes must not claim gigabytes, so a large sparse tensor has to store one value in this many.
+_SPARSEST = 1000
+_SMALL = 1 << 22
+
+
+class Tensor:
+    def __init__(self, model: Table, table: Table, index: int) -> None:
+        self._model, self._table = model, table
+        self.name = table.text(3) or f"tensor_{index}"
+        self.shape = tuple(table.integers(0, MOST_AXES))
+        self.rank = len(self.shape)
+        self.is_variable = table.flag(5)
+        require(min(self.shape, default=0) >= -1, f"{self.name!r} has the shape {self.shape}")
+        signature = table.integers(7, MOST_AXES)
+        signature = signature if len(signature) == self.rank else list(self.shape)
+        # `shape` has a 1 where the signature leaves a size open.
+        self.sizes = tuple(
+            None if min(pair) < 0 else pair[0] for pair in zip(self.shape, signature, strict=True)
+        )
+
+    @property
+    def has_plain_type(self) -> bool:
+        return self._table.byte(1) in ELEMENT_TYPES
+
+    @property
+    def dtype(self) -> DType:
+        code = self._table.byte(1)
+        if not self.has_plain_type:
+            kind = OTHER_TYPES.get(code, f"number {code}")
+            raise UnsupportedError(f"the tensor {self.name!r} has the unsupported type {kind}")
+        return np.dtype(ELEMENT_TYPES[code])
+
+    @cached_property
+    def quantization(self) -> tuple[Array, Array] | None:
+        """The scale and the zero point, shaped to broadcast against the tensor."""
+        table = self._table.table(4)
+        if table.byte(4):
+            raise UnsupportedError(f"the tensor {self.name!r} is quantised in blocks")
+        scale, zero = table.array(2, "float32"), table.array(3, "int64")
+        if self.dtype.kind not in "iu" or not scale.any():
+            return None
+        problem = f"the quantisation of {self.name!r} is damaged"
+        require(bool(np.isfinite(scale).all() and (scale >= 0).all()), f"{problem}: a bad scale")
+        require(len(zero) in (0, 1, len(scale)), f"{problem}: scales and zero points do not pair")
+        zero = zero if len(zero) else np.zeros(1, np.int64)
+        require(bool((zero.astype(self.dtype) == zero).all()), f"{problem}: a zero point overflows")
+        shape: tuple[int, ...] = ()
+        if len(scale) > 1:
+            # Converters have given a depthwise bias the axis of its weights.
+            axis = table.integer(6) if self.rank > 1 else 0
+            fits = 0 <= axis < self.rank and self.shape[axis] == len(scale)
+            require(fits, f"{problem}: {len(scale)} scales for axis {axis} of {list(self.shape)}")
+            shape = (-1, *[1] * (self.rank - axis - 1))
+        zero = np.broadcast_to(zero, scale.shape).astype(self.dtype)
+        return scale.reshape(shape), zero.reshape(shape)
+
+    def stored(self) -> Array | None:
+        """The value, if the file has one."""
+        if self._table.integer(10, code="I"):
+            raise UnsupportedError(f"the values of {self.name!r} are in another file")
+        number = self._table.integer(2, code="I")
+        buffer = self._model.item(4, number, "buffer") if number else Table(b"", None)
+        data, offset = buffer.array(0, "uint8"), buffer.integer(1, code="Q")
+        if offset > 1:  # Models of over 2 GB keep their weights after the tables.
+            data = span(buffer.content, offset, "uint8", buffer.integer(2, code="Q"))
+        if not data.size and (0 not in self.shape or None in self.sizes):
+            return None
+        count, sparsity = math.prod(self.shape), self._table.table(6)
+        bits = PACKED_BITS.get(self._table.byte(1), 8 * self.dtype.itemsize)
+        fits = min(self.shape, default=0) >= 0 and math.prod(filter(None, self.shape)) < 2**48
+        needed = -(-count * bits // 8)
+        require(
+            fits and (sparsity.present or data.size >= needed),
+            f"{self.name!r} is {self.dtype}{list(self.shape)}, but only {data.size:,} bytes are "
+            "stored for it; the file is damaged",
+        )
+        count = 8 * data.size // bits if sparsity.present else count
+        if bits < 8:
+            values = unpack_bits(data, bits, count, signed=self.dtype.kind == "i")
+        elif self.dtype.kind == "b":
+            values = data[:count] != 0
+        else:
+            values = data[: count * bits // 8].view(self.dtype.newbyteorder("<"))
+        values = self._densify(values, sparsity) if sparsity.present else values
+        values = np.require(values.reshape(self.shape), requirements="A")
+        values.flags.writeable = False
+        return values
+
+    def _densify(self, values: Array, sparsity: Table) -> Array:
+        """The stored values are the leaves of a tree that has a level for each axis and block."""
+        problem = f"the sparse tensor {self.name!r} is damaged"
+        order, blocked = sparsity.integers(0, MOST_AXES), sparsity.integers(1, MOST_AXES)
+        levels, total = sparsity.items(2), math.prod(self.shape)
+        require(
+            sorted(order) == list(range(self.rank + len(blocked)))
+            and len(levels) == len(order)
+            and len({*blocked} & {*range(self.rank)}) == len(blocked),
+            f"{problem}: its axes do not fit its shape",
+        )
+        if total > max(_SMALL, _SPARSEST * values.size):
+            raise ModelError(f"{problem}: it claims {total:,} elements, but has {values.size:,}")
+        extents = list(self.shape)
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(self.rank)]
+        for inner, axis in enumerate(blocked, self.rank):
+            block = levels[order.index(inner)].integer(1)
+            require(block > 0 and extents[axis] % block == 0, f"{problem}: a block of {block}")
+            extents, strides = [*extents, block], [*strides, strides[axis]]
+            extents[axis], strides[axis] = extents[axis] // block, strides[axis] * block
+        places = np.zeros(min(total, 1), np.int64)
+        for level, axis in zip(levels, order, strict=True) if total else ():
+            if level.byte(0) == 0:
+                places = np.add.outer(places, np.arange(extents[axis]) * strides[axis]).ravel()
+                continue
+            segments, indices = (_index_vector(level, field) for field in (2, 4))
+            counts = np.diff(segments)
+            require(
+                len(segments) == len(places) + 1
+                and (segments[0], segments[-1]) == (0, len(indices))
+                and bool(((counts >= 0) & (counts <= extents[axis])).all())
+                and bool(((indices >= 0) & (indices < extents[axis])).all()),
+                f"{problem}: its indices are out of range",
+            )
+            places = np.repeat(places, counts) + indices * strides[axis]
+        require(len(places) <= len(values), f"{problem}: it has fewer values than indices")
+        dense = np.zeros(total, values.dtype)
+        dense[places] = values[: len(places)]
+        return dense
+
+
+def _index_vector(level: Table, field: int) -> Array:
+    kind = _INDEX_TYPES.get(level.byte(field), "int32")
+    return level.table(field + 1).array(0, kind).astype(np.int64)
