@@ -21,12 +21,14 @@ if TYPE_CHECKING:
         register_layer,
         unregister_layer,
     )
+    from lamella.limits import Limits
     from lamella.runtime import Engine, compile
 
 # The module that defines each name. A name that is a module itself needs no entry.
 _HOMES = {
     "Engine": "runtime",
     "Layer": "graph",
+    "Limits": "limits",
     "Network": "graph",
     "TensorDescription": "graph",
     "TensorSpec": "graph",
@@ -47,6 +49,7 @@ __all__ = [
     "InputError",
     "LamellaError",
     "Layer",
+    "Limits",
     "ModelError",
     "Network",
     "TensorDescription",

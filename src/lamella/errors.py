@@ -1,6 +1,7 @@
 """The errors that a user of Lamella can cause."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class LamellaError(Exception):
@@ -25,3 +26,26 @@ class InputError(LamellaError):
 
 class BackendError(LamellaError):
     """A back end is unknown, cannot start, or failed."""
+
+
+# What Python and NumPy raise when a strange number or name reaches code that did not expect it.
+SLIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@contextmanager
+def as_last_resort(doing: str, too_large: type[LamellaError] = ModelError) -> Iterator[None]:
+    """Give a service a LamellaError even for a fault that no check foresaw.
+
+    A slip stays attached as the cause, and by that the fuzzer knows that a check is missing.
+    """
+    try:
+        yield
+    except MemoryError:
+        raise too_large(f"ran out of memory while {doing}; use a smaller model or inputs") from None
+    except RecursionError:
+        raise ModelError(f"the model is nested too deeply for {doing}") from None
+    except SLIPS as error:
+        raise ModelError(
+            f"{type(error).__name__} while {doing}: {error}. The model may be damaged; "
+            "if it is not, please report this"
+        ) from error

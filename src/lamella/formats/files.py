@@ -1,13 +1,14 @@
 """One file of a model, whether it lies on disk or came as a buffer."""
 
 import codecs
-import functools
 import os
 from pathlib import Path
 from typing import TypeAlias
 
+from lamella import limits
 from lamella.errors import InputError, ModelError
 from lamella.formats.sources import Location, resolve
+from lamella.once import once
 
 ModelSource: TypeAlias = Location | bytes | bytearray | memoryview
 
@@ -41,7 +42,7 @@ class ModelFile:
     def suffix(self) -> str:
         return self.path.suffix.lower() if self.path else ""
 
-    @functools.cached_property
+    @once
     def head(self) -> bytes:
         """The first bytes, with a byte-order mark undone, for telling formats apart."""
         head = self.content(_HEAD_BYTES)
@@ -51,6 +52,9 @@ class ModelFile:
         if isinstance(self.source, bytes):
             return self.source[:limit]
         try:
+            if limit is None:
+                size = self.source.stat().st_size
+                limits.current().check("memory_bytes", size, "a file of the model has {} bytes")
             with self.source.open("rb") as stream:
                 return stream.read(limit)
         except OSError as error:

@@ -4,25 +4,32 @@ import os
 import pkgutil
 from pathlib import Path
 
-from lamella.errors import InputError, ModelError
+from lamella.errors import InputError, ModelError, as_last_resort
 from lamella.formats import known
 from lamella.formats.files import ModelFile, ModelSource
 from lamella.formats.known import FORMATS, Format, Part, Signs
 from lamella.formats.sources import beside
 from lamella.graph import Network
+from lamella.graph.bounds import check_network
+from lamella.limits import Limits, budget
 
 
 def load(
-    source: ModelSource, weights: ModelSource | None = None, *, format: str | None = None
+    source: ModelSource,
+    weights: ModelSource | None = None,
+    *,
+    format: str | None = None,
+    limits: Limits | None = None,
 ) -> Network:
     """Read a model from a path, an `hf://owner/repo/file` address or bytes.
 
     `weights` is the second file of a format that has two. They may come in either order, and one
     that is left out is looked for beside the other. `format` names the format, which is otherwise
     recognised. An operator that Lamella cannot run becomes a `StandIn` layer, so that the network
-    can still be inspected and edited.
+    can still be inspected and edited. `limits` bounds what the model may ask for.
     """
-    return read(source, weights, format=format)[0]
+    with budget(limits):
+        return read(source, weights, format=format)[0]
 
 
 def read(
@@ -56,7 +63,10 @@ def read(
         )
     for file in files:
         known.refuse_failed_download(file)
-    return _run_reader(part.format, files[::-1] if part.is_weights else files)
+    with budget(None), as_last_resort(f"reading {files[0].name}"):
+        network, paths = _run_reader(part.format, files[::-1] if part.is_weights else files)
+        check_network(network)
+    return network, paths
 
 
 def _first_part(files: list[ModelFile], formats: list[Format]) -> Part:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lamella.errors import ModelError
 from lamella.formula.operations import OPERATIONS
+from lamella.once import once
 from lamella.sizes import Size, Traced
 
 Term: TypeAlias = "Expression | Size | float"
@@ -41,7 +41,7 @@ class Expression:
     def children(self) -> tuple[Expression, ...]:
         return ()
 
-    @cached_property
+    @once
     def axes(self) -> frozenset[Axis]:
         """The loop variables that the value depends on."""
         return frozenset().union(*(child.axes for child in self.children))
@@ -97,7 +97,7 @@ class Axis(Expression):
 
     extent: Size
 
-    @cached_property
+    @once
     def axes(self) -> frozenset[Axis]:
         return frozenset((self,))
 
@@ -150,7 +150,7 @@ class Reduction(Expression):
     def children(self) -> tuple[Expression, ...]:
         return (self.body,)
 
-    @cached_property
+    @once
     def axes(self) -> frozenset[Axis]:
         return self.body.axes - set(self.over)
 

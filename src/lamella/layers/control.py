@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from lamella import limits
 from lamella.errors import InputError, LamellaError
 from lamella.graph import Array, Call, ControlFlow, Kind, Network, TensorDescription, bodies_of
 from lamella.graph.specialise import specialise
 from lamella.layers.rules import positive_axis, require, require_scalar
+
+_ARRAY_BYTES = 200  # What Python needs to keep one more array, however small.
 
 
 class _WithBodies(ControlFlow):
@@ -90,8 +93,9 @@ class Loop(_WithBodies):
         most, proceed = inputs[0].item(), inputs[1].reshape(())
         carried, captures = inputs[2:end], inputs[end:]
         trips: list[list[Any]] = []
-        count = 0
+        count, stacked, budget = 0, 0, limits.current()
         while count < most and proceed:
+            budget.spend("loop_trips", 1, "the loop needs {} trips or more")
             proceed, *rest = call(
                 self.body, [np.array(count, np.int64), proceed, *carried, *captures]
             )
@@ -99,6 +103,8 @@ class Loop(_WithBodies):
             proceed, carried, count = proceed.reshape(()), rest[: self.carried], count + 1
             if len(rest) > self.carried:
                 trips.append(rest[self.carried :])
+                stacked += sum(getattr(x, "nbytes", 0) + _ARRAY_BYTES for x in trips[-1])
+                budget.check("tensor_bytes", stacked, "the stacked outputs need {} bytes or more")
         stacks = map(_stack, zip(*trips, strict=True)) if count else self._empty_stacks(inputs)
         return [*carried, *(self._placed(index, stack) for index, stack in enumerate(stacks))]
 

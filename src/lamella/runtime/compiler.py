@@ -11,14 +11,16 @@ import numpy as np
 from lamella import formats
 from lamella.backends import Backend
 from lamella.backends.seam import Progress
-from lamella.errors import InputError, ModelError
+from lamella.errors import InputError, ModelError, as_last_resort
 from lamella.graph import Network, Output
+from lamella.graph.bounds import check_network
 from lamella.layers import StandIn
+from lamella.limits import Limits, budget, checked
 from lamella.optimizer import optimize
 from lamella.runtime.engine import Compiled, Engine, build
 from lamella.runtime.inputs import check_shape
 from lamella.runtime.options import Options
-from lamella.runtime.placement import assign, with_bodies
+from lamella.runtime.placement import Placement, with_bodies
 from lamella.runtime.stored import StoredProgram
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | Network
@@ -35,29 +37,34 @@ def compile(
     winograd: bool = True,
     outputs: Sequence[str] | None = None,
     shapes: Shapes | None = None,
+    limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Prepare a model for running.
 
     `source` is a path, an `hf://owner/repo/file` address, a file's bytes or a Network. Each layer
     goes to the first of `backends` that supports it. `outputs` names tensors to return in place of
-    the model's outputs, and `shapes` fixes input sizes that the model leaves open. `progress` is
-    called with what is being done, how much of it is done, and how much there is.
+    the model's outputs, and `shapes` fixes input sizes that the model leaves open. `limits` bounds
+    what the model may ask for. `progress` is called with what is being done, how much of it is
+    done, and how much there is.
     """
     choices = tuple(backends) if isinstance(backends, list | tuple) else (backends,)
-    options = Options(choices, threads, precision, fusion, winograd)
+    options = Options(choices, threads, precision, fusion, winograd, checked(limits))
     outputs = [outputs] if isinstance(outputs, str) else outputs
 
     def prepare(network: Network) -> Compiled:
-        _choose_outputs(network, outputs)
-        _fix_shapes(network, shapes or {})
-        _refuse_stand_ins(network, options)
         if progress is not None:
             progress("optimising", 0, 1)
-        optimize(network, fusion=options.fusion)
-        return build(network, options, progress)
+        with budget(options.limits), as_last_resort("compiling"):
+            _choose_outputs(network, outputs)
+            _fix_shapes(network, shapes or {})
+            _refuse_stand_ins(network, options)
+            optimize(network, fusion=options.fusion)
+            return build(network, options, progress)
 
     if isinstance(source, Network):
+        with budget(options.limits):
+            check_network(source)
         return Engine(prepare(source.copy()), options)
     file = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else _resolve(source)
     stored = StoredProgram(file, options, (outputs, shapes))
@@ -65,7 +72,8 @@ def compile(
     if compiled is None:
         if progress is not None:
             progress("reading", 0, 1)
-        network, files = formats.read(file)
+        with budget(options.limits):
+            network, files = formats.read(file)
         compiled = stored.save(files, lambda: prepare(network))
     return Engine(compiled, options)
 
@@ -132,4 +140,4 @@ def _refuse_stand_ins(network: Network, options: Options) -> None:
     """Shapes cannot be traced past an unknown operator, so this comes before all planning."""
     layers = list(with_bodies(network))
     if any(isinstance(layer, StandIn) for layer in layers):
-        assign(layers, options.start_backends())
+        Placement(options.start_backends()).assign(layers)

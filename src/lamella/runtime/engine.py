@@ -5,14 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lamella.backends import Step, StepTime
+from lamella.backends import DeviceTensor, Step, StepTime
 from lamella.backends.seam import Progress
-from lamella.errors import InputError, ModelError
+from lamella.errors import SLIPS, InputError, ModelError, as_last_resort
 from lamella.graph import Kind, Network, TensorDescription, TensorSpec
 from lamella.graph.metadata import Metadata
+from lamella.runtime.context import Context, quiet
+from lamella.runtime.devices import on_host, taker_of
 from lamella.runtime.inputs import check_inputs, owned
 from lamella.runtime.options import Options
-from lamella.runtime.planner import Context, Plan, unplanned_steps
+from lamella.runtime.placement import Fallback
+from lamella.runtime.planner import Plan, unplanned_steps
 from lamella.runtime.stage import Stage
 
 # Guesses for open sizes, as (first axis, image side, any other). They steer only the choice of
@@ -69,6 +72,11 @@ class Engine:
         return tuple(self._stage.steps())
 
     @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        """The layers that a back end has handed on to the next, with its reasons."""
+        return tuple(self._stage.context.fallbacks.values())
+
+    @property
     def statistics(self) -> Statistics:
         context = self._stage.context
         return Statistics(context.plans, context.kernels_built, self._stage.activation_bytes())
@@ -76,16 +84,28 @@ class Engine:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order."""
         values = check_inputs(self._inputs, inputs)
-        results = owned(self._stage.run(values), values)
+        results = owned(self._run(values, None), values)
         return {spec.name: result for spec, result in zip(self._outputs, results, strict=True)}
 
     def profile(self, inputs: Mapping[str, Any]) -> list[StepTime]:
         """Run once to warm up, and again to time each step."""
         values = check_inputs(self._inputs, inputs)
-        self._stage.run(values)
+        self._run(values, None)
         times: list[StepTime] = []
-        self._stage.run(values, times)
+        self._run(values, times)
         return times
+
+    def _run(self, values: list[Any], times: list[StepTime] | None) -> list[Any]:
+        try:
+            if DeviceTensor not in map(type, values):
+                return self._stage.run(values, times)
+            backend = taker_of(self._inputs, values, self._stage.context.backends)
+            results = self._stage.run_on_device(values, times, backend)
+            # An input that is returned as it is must not be the caller's own tensor again.
+            return [on_host(y, backend) if any(y is x for x in values) else y for y in results]
+        except (*SLIPS, MemoryError, RecursionError):
+            with as_last_resort("running", InputError):  # Entered late, as it is not free.
+                raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._stage.network, self._options)
@@ -100,8 +120,8 @@ class Engine:
 
 def build(network: Network, options: Options, progress: Progress | None = None) -> Compiled:
     """Plan an optimised network as far as that is possible before any run."""
-    context = Context(options.start_backends(), options.settings())
-    stage, quiet = Stage(network, context), context.progress
+    context = Context(options.start_backends(), options.settings(), options.limits)
+    stage = Stage(network, context)
     context.progress = progress or quiet
     inputs = tuple(edge.spec for edge in network.inputs)
     outputs = [edge.spec for edge in network.outputs]

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from lamella.backends import DeviceTensor
 from lamella.errors import InputError
 from lamella.formula.operations import kind_of
 from lamella.graph import Array, DType, Kind, TensorSpec, element_type
+from lamella.runtime.devices import as_device_tensor, device_of
 
 
 def check_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:
@@ -43,6 +45,8 @@ def owned(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
 
     def own(x: Any) -> Any:
         if type(x) is not np.ndarray:
+            if isinstance(x, DeviceTensor):
+                return x.owner
             return None if x is None else [own(item) for item in x]
         if id(x) in taken or not (x.flags.owndata and x.flags.carray):
             return x.copy()
@@ -71,7 +75,7 @@ def _check(spec: TensorSpec, value: Any) -> Any:
             )
         return [_as_array(spec, item) for item in value]
     if type(value) is not np.ndarray or value.dtype != spec.dtype:
-        value = _as_array(spec, value)
+        value = as_device_tensor(spec, value) if device_of(value) else _as_array(spec, value)
     if value.shape != spec.shape:
         check_shape(spec, value.shape)
     return value

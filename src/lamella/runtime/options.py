@@ -1,6 +1,5 @@
 """The arguments of `compile`, checked and resolved."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from lamella.backends import Backend, Precision, Settings, registry
 from lamella.errors import BackendError, InputError
+from lamella.host import usable_cores
+from lamella.limits import Limits
 
 _MOST_THREADS = 1024
 
@@ -21,6 +22,7 @@ class Options:
     precision: str
     fusion: bool
     winograd: bool
+    limits: Limits
 
     def __post_init__(self) -> None:
         if self.precision not in list(Precision):
@@ -33,7 +35,7 @@ class Options:
             )
 
     def settings(self) -> Settings:
-        threads = int(self.threads or usable_cores())
+        threads = int(self.threads or min(usable_cores(), _MOST_THREADS))
         return Settings(threads, bool(self.fusion), bool(self.winograd), Precision(self.precision))
 
     def start_backends(self) -> Sequence[Backend]:
@@ -42,9 +44,3 @@ class Options:
                 f"the list of back ends is empty; choose from {', '.join(registry.names())}"
             )
         return [registry.start(backend) for backend in self.backends]
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    return os.cpu_count() or 1

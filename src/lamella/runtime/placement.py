@@ -2,39 +2,95 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from lamella.backends import Backend
-from lamella.errors import UnsupportedError
+from lamella.backends import Backend, model_names, registry
+from lamella.errors import BackendError, UnsupportedError
 from lamella.graph import ControlFlow, Layer, Network, bodies_of, is_terminal
 from lamella.layers import StandIn
 
 
-def assign(layers: Iterable[Layer], backends: Sequence[Backend]) -> dict[Layer, Backend | None]:
-    """Each layer's back end: the first that supports it. Control flow is the runtime's, so None."""
-    chosen: dict[Layer, Backend | None] = {}
-    blockers = []
-    for layer in layers:
-        if isinstance(layer, ControlFlow):
-            chosen[layer] = None
-        elif isinstance(layer, StandIn):
-            blockers.append(f"{layer.label}: {layer.reason}")
-        elif not is_terminal(layer):
-            reasons = []
-            for backend in backends:
-                if (reason := backend.unsupported(layer)) is None:
-                    chosen[layer] = backend
-                    break
-                reasons.append(f"{backend.name}: {reason}")
-            else:
-                blockers.append(f"{layer.label}: {'; '.join(reasons)}")
-    if blockers:
-        blockers = list(dict.fromkeys(blockers))
+class Fallback(NamedTuple):
+    """Layers of the model that a back end handed on to the next, and why it did."""
+
+    backend: str
+    layers: tuple[str, ...]
+    reason: str
+
+
+class Placement:
+    """The choice of a back end for each layer of one plan."""
+
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
+        self._by_name = {backend.name: backend for backend in reversed(backends)}
+        self._failures: dict[tuple[Layer, int], str] = {}
+        self._passed_over: dict[Layer, list[tuple[str, str]]] = {}
+        self.crashes: list[str] = []  # The failures that were no mere refusals.
+
+    def assign(self, layers: Iterable[Layer]) -> dict[Layer, Backend | None]:
+        """Each layer's back end. Control flow is the runtime's own, so it gets None."""
+        chosen: dict[Layer, Backend | None] = {}
+        blockers = []
+        for layer in layers:
+            if isinstance(layer, ControlFlow):
+                chosen[layer] = None
+            elif isinstance(layer, StandIn):
+                blockers.append(f"{layer.label}: {layer.reason}")
+            elif not is_terminal(layer):
+                chosen[layer] = self._choose(layer)
+                if chosen[layer] is None:
+                    reasons = "; ".join(map(": ".join, self._passed_over[layer]))
+                    pinned = "it is pinned to " if layer.backend else ""
+                    blockers.append(f"{layer.label}: {pinned}{reasons}")
+        if blockers:
+            raise self._refusal(list(dict.fromkeys(blockers)))
+        return chosen
+
+    def exclude(self, backend: Backend, layers: Iterable[Layer], error: Exception) -> None:
+        """Note that a back end could not prepare these layers, so that the next one gets them."""
+        declined = isinstance(error, UnsupportedError)
+        kind = "" if isinstance(error, BackendError) else f"{type(error).__name__}: "
+        reason = str(error) if declined else f"it failed: {kind}{error}"
+        self._failures |= {(layer, id(backend)): reason for layer in layers}
+        if not declined:
+            self.crashes.append(f"the {backend.name} back end failed: {kind}{error}")
+
+    def fallbacks(self, layers: Iterable[Layer]) -> list[Fallback]:
+        return [
+            Fallback(backend, model_names([layer]), reason)
+            for layer in layers
+            for backend, reason in self._passed_over.get(layer, ())
+        ]
+
+    def _choose(self, layer: Layer) -> Backend | None:
+        """The back end that the layer is pinned to, or else the first that supports it."""
+        passed_over = self._passed_over[layer] = []
+        for backend in [self._pinned(layer, layer.backend)] if layer.backend else self._backends:
+            reason = self._failures.get((layer, id(backend))) or backend.unsupported(layer)
+            if reason is None and not layer.supports(backend.name):
+                reason = "the layer's own `supports` declines it"
+            if reason is None:
+                return backend
+            passed_over.append((backend.name, reason))
+        return None
+
+    def _pinned(self, layer: Layer, name: str) -> Backend:
+        if name not in self._by_name:
+            try:
+                self._by_name[name] = registry.start(name)
+            except BackendError as error:
+                raise BackendError(f"{layer.label} is pinned to {name!r}, but {error}") from None
+        return self._by_name[name]
+
+    def _refusal(self, blockers: list[str]) -> Exception:
+        names = [backend.name for backend in self._backends]
         count = f"{len(blockers)} layer{'s' * (len(blockers) > 1)}"
-        message = f"{count} cannot run on {' or '.join(backend.name for backend in backends)}"
-        if all(backend.name != "reference" for backend in backends):
+        message = f"{count} cannot run on {' or '.join(names)}"
+        if "reference" not in names:
             message += " (add 'reference' to the back ends for a slow fallback)"
-        raise UnsupportedError(f"{message}:", blockers)
-    return chosen
+        error = UnsupportedError(f"{message}:", blockers)
+        return BackendError(str(error)) if self.crashes else error
 
 
 def with_bodies(layers: Iterable[Layer]) -> Iterator[Layer]:
@@ -52,13 +108,14 @@ def partition(
 
     The back ends take turns, and a layer joins the first turn of its own at which its inputs exist.
     """
-    players = list(dict.fromkeys(chosen.values()))
+    players = list({id(backend): backend for backend in chosen.values()}.values())
+    seats = {id(backend): seat for seat, backend in enumerate(players)}
     turn_of: dict[Layer, int] = {}
     turns: defaultdict[int, list[Layer]] = defaultdict(list)
     for layer in network.ordered():
         if layer in chosen:
             earliest = max((turn_of.get(source.layer, 0) for source in layer.sources), default=0)
-            turn = earliest + (players.index(chosen[layer]) - earliest) % len(players)
+            turn = earliest + (seats[id(chosen[layer])] - earliest) % len(players)
             turn_of[layer] = turn
             turns[turn].append(layer)
     parts: list[tuple[Backend | None, list[Layer]]] = []

@@ -1,14 +1,12 @@
 """Making a plan: specialise a network, optimise it, place its layers and prepare each part."""
 
-import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from lamella import debug
-from lamella.backends import Backend, Program, Settings, Step
+from lamella.backends import Backend, Program, Step
 from lamella.backends.known import KnownValues
-from lamella.backends.seam import Progress, model_names
+from lamella.backends.seam import model_names
 from lamella.graph import (
     Constant,
     DeclaredShape,
@@ -22,7 +20,10 @@ from lamella.graph import (
 from lamella.graph.extract import extract
 from lamella.graph.specialise import Specialised, specialise, unify_sizes
 from lamella.optimizer import optimize
-from lamella.runtime.placement import assign, partition, with_bodies
+from lamella.runtime.context import Context
+from lamella.runtime.demands import Demands
+from lamella.runtime.parts import prepare_parts
+from lamella.runtime.placement import Placement, with_bodies
 from lamella.runtime.signature import declare, signature_of, trace_inputs
 from lamella.sizes import Replay, Trace
 
@@ -30,29 +31,11 @@ Wanted = Mapping[int, DeclaredShape | None]
 HOST = "host"  # The back end that steps name when the runtime itself runs them.
 
 
-def _quiet(what: str, done: int, total: int) -> None:
-    """The progress callback of those who pass none."""
-
-
-@dataclass
-class Context:
-    """What all the stages of one engine share."""
-
-    backends: Sequence[Backend]
-    settings: Settings
-    progress: Progress = _quiet
-    plans: int = 0
-    kernels_built: int = 0
-    lock: threading.RLock = field(default_factory=threading.RLock)
-
-    def __reduce__(self) -> tuple[type["Context"], tuple[Sequence[Backend], Settings]]:
-        return Context, (self.backends, self.settings)
-
-
 class Part(NamedTuple):
     """A program or a control-flow layer, and the numbers of the tensors it reads and writes."""
 
     work: Program | Layer
+    backend: Backend | None
     reads: list[int]
     writes: list[int]
 
@@ -71,6 +54,7 @@ class Plan:
     wanted: Wanted
     form: tuple[object, ...]
     guards: Replay
+    demands: Demands
     known: KnownValues
     parts: list[Part]
     results: list[int]
@@ -107,33 +91,23 @@ def make_plan(
     def number(slots: Sequence[OutputSlot]) -> list[int]:
         return [numbers.setdefault(slot, len(numbers)) for slot in slots]
 
-    # The layers of bodies and of later stages are asked about too, to list every blocker at once.
-    chosen = assign(
-        with_bodies([*now, *(remainder.network if remainder else ())]), context.backends
-    )
-    parts = []
-    for backend, layers in partition(now, chosen):
-        if backend is None:
-            parts.append(
-                Part(layers[0].clone(), number(layers[0].sources), number(layers[0].outputs))
-            )
-            continue
-        piece = extract(layers)
-        program = backend.prepare(piece.network, context.settings, context.progress)
-        parts.append(Part(program, number(piece.inputs), number(piece.outputs)))
-        context.kernels_built += program.kernels_built
-        for step in program.steps:
-            debug.log(debug.Level.STEPS, f"{step.backend} {step.kernel}: {', '.join(step.layers)}")
+    demands = Demands(now)
+    if not trial:
+        demands.check(signature_of(inputs, wanted).variables, context.budget)
+    parts = [
+        Part(part.work, part.backend, number(part.inputs), number(part.outputs))
+        for part in prepare_parts(now, remainder.network.layers if remainder else (), context)
+    ]
     results = number([output.sources[0] for output in now.outputs])
     known = KnownValues({index: slot.layer for slot, index in numbers.items()})
     context.plans += 1
     form, guards = signature_of(inputs, wanted).form, Replay([], trace.guards.values())
-    return Plan(wanted, form, guards, known, parts, results, remainder, outlines)
+    return Plan(wanted, form, guards, demands, known, parts, results, remainder, outlines)
 
 
 def unplanned_steps(layers: Sequence[Layer], context: Context) -> list[Step]:
     """Where layers are expected to run, once their sizes are known."""
-    chosen = assign(with_bodies(layers), context.backends)
+    chosen = Placement(context.backends).assign(with_bodies(layers))
     names = {layer: HOST if backend is None else backend.name for layer, backend in chosen.items()}
     return [Step(names[x], "unplanned", model_names([x])) for x in layers if x in names]
 

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from lamella.backends import BoundProgram, Program, Step, StepTime
+from lamella import limits
+from lamella.backends import Backend, BoundProgram, DeviceTensor, Program, Step, StepTime
 from lamella.backends.seam import model_names
 from lamella.errors import InputError, ModelError
 from lamella.graph import ControlFlow, Layer, Network, TensorDescription, bodies_of
 from lamella.graph.evaluate import blamed_on
 from lamella.optimizer import optimize
-from lamella.runtime.planner import HOST, Context, Plan, Wanted, make_plan, unplanned_steps
+from lamella.runtime.context import Context
+from lamella.runtime.devices import on_host
+from lamella.runtime.planner import HOST, Plan, Wanted, make_plan, unplanned_steps
 from lamella.runtime.signature import signature_of
 
 _MOST_PLANS = 16
@@ -37,12 +41,26 @@ class Stage:
             values, stage = bound.run(values, times), bound.route.next_stage
         return values
 
+    def run_on_device(
+        self, inputs: Sequence[Any], times: list[StepTime] | None, backend: Backend
+    ) -> list[Any]:
+        """Like `run`, but tensors stay on this back end's device while only it reads them."""
+        stage: Stage | None = self
+        values = list(inputs)
+        while stage is not None:
+            values = [on_host(x, backend) if n in stage.wanted else x for n, x in enumerate(values)]
+            bound = stage._bound.get(stage._key(values)) or stage._bind(values, backend)
+            stage._latest = bound
+            values, stage = bound.run_on_device(values, times, backend), bound.route.next_stage
+        return values
+
     def plan(self, inputs: Sequence[TensorDescription], *, trial: bool = False) -> Plan | None:
         """Add a plan for inputs like these, unless it needs values that they lack."""
-        plan = make_plan(self.network, inputs, self.wanted, self.context, trial=trial)
-        if plan is not None:
-            self.wanted = plan.wanted
-            self._routes = [_Route(plan, self.context), *self._routes[: _MOST_PLANS - 1]]
+        with limits.budget(self.context.limits):
+            plan = make_plan(self.network, inputs, self.wanted, self.context, trial=trial)
+            if plan is not None:
+                self.wanted = plan.wanted
+                self._routes = [_Route(plan, self.context), *self._routes[: _MOST_PLANS - 1]]
         return plan
 
     def steps(self) -> Iterator[Step]:
@@ -60,8 +78,7 @@ class Stage:
         if self._latest is None:
             return 0
         later = self._latest.route.next_stage
-        own = sum(program.activation_bytes for program, _, _ in self._latest.parts)
-        return own + (later.activation_bytes() if later else 0)
+        return self._latest.activation_bytes + (later.activation_bytes() if later else 0)
 
     def _key(self, values: list[Any]) -> tuple[Any, ...]:
         key = [(x.shape, x.dtype) if type(x) is np.ndarray else _form(x) for x in values]
@@ -73,14 +90,16 @@ class Stage:
                 )
         return tuple(key)
 
-    def _bind(self, values: list[Any]) -> "_Bound":
-        inputs = [TensorDescription.of(value) for value in values]
+    def _bind(self, values: list[Any], holder: Backend | None = None) -> "_Bound":
+        inputs = list(map(_describe, values))
         with self.context.lock:
-            bound = self._bind_known(inputs)
-            if bound is None:
-                self._plan_for_run(inputs)
-                bound = self._bind_known(inputs)
-                assert bound is not None, "a plan must pass its own guards"
+            try:
+                bound = self._bind_known(inputs) or (self.plan(inputs) and self._bind_known(inputs))
+            except ModelError as error:
+                raise InputError(f"the model cannot run on these inputs: {error}") from None
+            if bound is None:  # Planning wants values that are on a device.
+                assert holder is not None, "a plan must pass its own guards"
+                return self._bind([on_host(value, holder) for value in values])
             if len(self._bound) >= _MOST_SIZES:
                 del self._bound[next(iter(self._bound))]
             self._bound[self._key(values)] = bound
@@ -91,19 +110,19 @@ class Stage:
             form, variables = signature_of(inputs, route.plan.wanted)
             if form == route.plan.form and route.plan.guards(variables) is not None:
                 self._routes = [route, *(other for other in self._routes if other is not route)]
-                return _Bound(route, variables)
+                return _Bound(route, variables, self.context.budget)
         return None
 
-    def _plan_for_run(self, inputs: list[TensorDescription]) -> None:
-        try:
-            self.plan(inputs)
-        except ModelError as error:
-            raise InputError(f"the model cannot run on these inputs: {error}") from None
+
+def _describe(value: Any) -> TensorDescription:
+    if isinstance(value, DeviceTensor):
+        return TensorDescription(value.shape, value.dtype)
+    return TensorDescription.of(value)
 
 
 def _form(value: Any) -> tuple[Any, Any]:
-    description = TensorDescription.of(value)
-    return description.kind, description.dtype
+    description = _describe(value)
+    return value.shape if isinstance(value, DeviceTensor) else description.kind, description.dtype
 
 
 class _Route:
@@ -122,13 +141,16 @@ class _Route:
 class _Bound:
     """A plan at one input size."""
 
-    def __init__(self, route: _Route, variables: Sequence[int]) -> None:
+    def __init__(self, route: _Route, variables: Sequence[int], budget: limits.Budget) -> None:
         self.route = route
+        route.plan.demands.check(variables, budget)
         self.known = route.plan.known.at(variables)
         self.parts = [
             (program.bind(variables), part.reads, part.writes)
             for program, part in zip(route.programs, route.plan.parts, strict=True)
         ]
+        self.activation_bytes = sum(program.activation_bytes for program, _, _ in self.parts)
+        route.plan.demands.check_memory(self.activation_bytes, budget)
 
     def run(self, inputs: list[Any], times: list[StepTime] | None) -> list[Any]:
         values = dict(enumerate(inputs))
@@ -137,13 +159,25 @@ class _Bound:
             values.update(zip(writes, program.run([values[n] for n in reads], times), strict=True))
         return [values[number] for number in self.route.plan.results]
 
+    def run_on_device(
+        self, inputs: list[Any], times: list[StepTime] | None, backend: Backend
+    ) -> list[Any]:
+        values = dict(enumerate(inputs)) | self.known
+        for (program, reads, writes), part in zip(self.parts, self.route.plan.parts, strict=True):
+            if part.backend is backend:
+                results = program.run_on_device([values[n] for n in reads], times)
+            else:
+                results = program.run([on_host(values[n], backend) for n in reads], times)
+            values.update(zip(writes, results, strict=True))
+        return [values[number] for number in self.route.plan.results]
+
 
 class _ControlProgram(Program, BoundProgram):
     """A branch or loop that data decides. Python steers it, and each body is a compiled stage."""
 
     def __init__(self, layer: Layer, context: Context) -> None:
         assert isinstance(layer, ControlFlow)
-        self.layer = layer
+        self.layer, self.limits = layer, context.limits
         self.step = Step(HOST, layer.type, model_names([layer]))
         self.stages: dict[Network, Stage] = {}
         for body in bodies_of(layer).values():
@@ -160,7 +194,9 @@ class _ControlProgram(Program, BoundProgram):
 
     def run(self, inputs: Sequence[Any], times: list[StepTime] | None) -> list[Any]:
         start = time.perf_counter()
-        with blamed_on(self.layer):
+        # A loop inside another spends the outer one's trips.
+        inside = limits.current().limits is self.limits
+        with blamed_on(self.layer), nullcontext() if inside else limits.budget(self.limits):
             outputs = self.layer.execute(inputs, lambda body, values: self.stages[body].run(values))
         if times is not None:
             times.append(StepTime(self.step, time.perf_counter() - start, 0))

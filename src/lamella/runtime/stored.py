@@ -25,7 +25,12 @@ class StoredProgram:
         self._custom_uses = registry.use_count()
         arguments = (arguments, registry.fingerprint())
         self._key = cache.key_of(
-            identity, fingerprints, options.settings(), arguments, cache.source_key()
+            identity,
+            fingerprints,
+            options.settings(),
+            options.limits,
+            arguments,
+            cache.source_key(),
         )
 
     def load(self) -> Compiled | None:
@@ -40,7 +45,11 @@ class StoredProgram:
         """Make the engine's state and store it. `files` are those that the model was read from."""
         identities = [(path.absolute(), _identity(path)) for path in files]
         compiled = make()
-        if not self._usable or registry.use_count() != self._custom_uses:
+        if (
+            not self._usable
+            or compiled.stage.context.crashed
+            or registry.use_count() != self._custom_uses
+        ):
             return compiled
         cache.store(_SHELF, self._key, (identities, compiled))
         cache.prune(_SHELF)

@@ -1,9 +1,9 @@
 """Uses of a finished trace: merging the sizes found equal, and replaying it at other sizes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
+from lamella.once import once
 from lamella.sizes.traced import (
     Guard,
     Size,
@@ -46,7 +46,7 @@ class Replay:
         assert values is not None
         return values
 
-    @cached_property
+    @once
     def _function(self) -> Callable[[Sequence[int]], list[int] | None]:
         scope: dict[str, Any] = {"scale": scale}
         exec(self._source, scope)  # The source holds numbers and operators, and no model's text.

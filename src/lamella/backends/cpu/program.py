@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from lamella.backends.strided.views import Buffer, View
 from lamella.errors import InputError
 from lamella.formula.evaluate import out_of_range
 from lamella.graph import Array
+from lamella.once import once
 from lamella.sizes import Replay, Size, Traced, maximum, minimum
 
 
@@ -79,7 +79,7 @@ class CpuProgram(Program):
     def bind(self, variables: Sequence[int]) -> "BoundCpuProgram":
         return BoundCpuProgram(self, variables)
 
-    @cached_property
+    @once
     def linked(self) -> "_Linked":
         return _Linked(self)
 

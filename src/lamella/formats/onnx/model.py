@@ -5,7 +5,9 @@ from pathlib import Path
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto
 
+from lamella import limits
 from lamella.errors import ModelError
+from lamella.formats.onnx.expansion import check_expansion
 from lamella.formats.onnx.scope import Model, Scope, opsets_of
 from lamella.formats.onnx.tensors import TensorReader
 from lamella.graph import Network
@@ -31,6 +33,7 @@ _LOOKALIKES = [
 def read_onnx(source: Path | bytes) -> tuple[Network, list[Path]]:
     """The network in an ONNX model, and the files that it was read from."""
     proto = _parse(source)
+    check_expansion(proto)
     tensors = TensorReader(source if isinstance(source, Path) else None)
     scope = Scope(Model(proto, tensors), Network(), opsets_of(proto.opset_import))
     try:
@@ -65,6 +68,7 @@ def _parse(source: Path | bytes) -> ModelProto:
         raise ModelError(f"{what} is empty; download or export it again")
     if size >= _LARGEST:
         raise ModelError(f"{what} is larger than ONNX's 2 GB; export it with external data")
+    limits.current().check("memory_bytes", size, "the file has {} bytes")
     content = source.read_bytes() if isinstance(source, Path) else source
     proto = ModelProto()
     try:

@@ -18,6 +18,7 @@ from onnx import (
     defs,
 )
 
+from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.onnx.custom import build_registered
 from lamella.formats.onnx.node import Node
@@ -163,6 +164,8 @@ class Scope:
 
     def _read_nodes(self, protos: Sequence[NodeProto]) -> list[Layer]:
         layers = []
+        # Graphs that are passed to functions can be read more often than counting foresaw.
+        limits.current().spend("layers", len(protos), "the model has at least {} nodes")
         for proto in ordered(protos):
             node = Node(proto, self)
             try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TensorShapeProto, TypeProto, helper, numpy_helper
 
+from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.sources import companion
 from lamella.graph import Array, DType, Kind
@@ -80,6 +81,7 @@ class TensorReader:
         dtype, shape = element_type_of(proto.data_type), tuple(proto.dims)
         if any(size < 0 for size in shape):
             raise ModelError(f"its shape {list(shape)} has a negative size")
+        limits.reserve(shape, dtype.itemsize)
         if proto.data_location == TensorProto.EXTERNAL:
             data = self._external(proto, _stored_bytes(dtype, shape))
         elif proto.HasField("raw_data") and not dtype.hasobject:
@@ -116,6 +118,8 @@ class TensorReader:
                 f"its data is bytes {offset:,} to {offset + length:,} of {path}, "
                 f"which has {size:,}; download that file again"
             )
+        if length != needed:
+            raise ModelError(f"it takes {needed:,} bytes, but {length:,} are stored in {path}")
         # Not mapped: a later change to the file must not reach the network.
         with path.open("rb") as file:
             file.seek(offset)
@@ -124,6 +128,7 @@ class TensorReader:
     def _sparse(self, proto: SparseTensorProto) -> Array:
         values, indices = self._dense(proto.values), self._dense(proto.indices)
         shape = tuple(proto.dims)
+        limits.reserve(shape, values.itemsize)
         dense = (
             np.full(shape, "", object) if values.dtype.hasobject else np.zeros(shape, values.dtype)
         )
