@@ -1,1 +1,24 @@
-"""Seeing inside a model: counting, drawing, profiling and comparing."""
+"""Seeing inside a model: inspecting, drawing, profiling and comparing."""
+
+from lamella.analysis.comparison import Comparison, Difference, compare
+from lamella.analysis.counting import Counts
+from lamella.analysis.drawing import Drawing, draw
+from lamella.analysis.inspection import Inspection, inspect
+from lamella.analysis.profiling import Profile, StepProfile, profile
+from lamella.analysis.summaries import LayerSummary, TensorSummary
+
+__all__ = [
+    "Comparison",
+    "Counts",
+    "Difference",
+    "Drawing",
+    "Inspection",
+    "LayerSummary",
+    "Profile",
+    "StepProfile",
+    "TensorSummary",
+    "compare",
+    "draw",
+    "inspect",
+    "profile",
+]

@@ -46,9 +46,9 @@ def made_up_inputs(
     if not isinstance(given, Mapping | None):
         raise InputError(f"expected a dict of inputs by name, but got {type(given).__name__}")
     random, arrays = np.random.default_rng(0), dict(given or {})
-    dtypes = {spec.name: spec.dtype for spec in specs}
+    dtypes = {x.name: np.dtype(np.float32) if x.dtype is None else x.dtype for x in specs}
     for name, shape in settle_shapes(specs, shapes, given).items():
-        dtype = np.dtype(dtypes[name] or np.float32)
+        dtype = dtypes[name]
         try:
             # One is a valid token, mask and divisor, where a random integer is often none.
             values = np.ones(shape, dtype) if dtype.kind in "iubO" else random.random(shape, "f")

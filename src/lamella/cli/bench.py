@@ -8,10 +8,10 @@ import numpy as np
 import typer
 
 import lamella
-from lamella.analysis.samples import made_up_inputs
 from lamella.cli import options
-from lamella.cli.display import duration, print_table, progress_display
+from lamella.cli.display import print_table, progress_display
 from lamella.cli.inputs import check_present, one_run
+from lamella.text import duration
 
 _SECONDS, _LEAST_RUNS = 2.0, 5  # How long to measure, unless a number of runs is given.
 
@@ -39,6 +39,8 @@ def bench(
 
     Example: lamella bench minilm.onnx --shape input_ids=1x128
     """
+    from lamella.analysis.samples import made_up_inputs
+
     shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
     check_present(inputs or [])
     began = time.perf_counter()

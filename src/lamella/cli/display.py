@@ -1,13 +1,12 @@
 """What reaches the terminal. Results go to standard output, and all else to standard error."""
 
+import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-
-def plain(text: str) -> str:
-    """Spell out control characters, with which a name in a file could command the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from lamella.text import plain
 
 
 def note(message: str) -> None:
@@ -23,10 +22,8 @@ def print_table(rows: Sequence[Sequence[str]], align: str) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip())
 
 
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.{1 if seconds >= 0.01 else 3}f} ms"
+def print_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
 
 
 @contextmanager

@@ -24,9 +24,7 @@ def one_run(
     """The arrays for a command that looks at one run. Some inputs may still be missing."""
     files = InputFiles(arguments or [], specs, preparation)
     if len(files.unnamed) > 1:
-        raise InputError(
-            "this command takes one set of inputs; pass one file, or NAME=FILE for each"
-        )
+        raise InputError("this takes one set of inputs; pass one file, or NAME=FILE for each")
     return next(files.runs())[1]
 
 

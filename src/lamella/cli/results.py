@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lamella.cli.display import plain, print_table
+from lamella.cli.display import print_table
 from lamella.cli.labels import LabelFile
 from lamella.errors import InputError
 from lamella.files import tensors_of
 from lamella.graph import Array
+from lamella.text import plain
 
 _VALUES_SHOWN = 4
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import lamella
 from lamella.cli import options
-from lamella.cli.display import duration, note, plain, progress_display
+from lamella.cli.display import note, progress_display
 from lamella.cli.inputs import InputFiles, check_present
 from lamella.cli.labels import LabelFile
 from lamella.cli.options import option
@@ -19,6 +19,7 @@ from lamella.errors import InputError
 from lamella.files import check_destination, replacing, tensors_of, write_npz
 from lamella.graph import Array
 from lamella.images import Fit
+from lamella.text import duration, plain
 
 
 def run(

@@ -1,0 +1,279 @@
+"""Finding the first layer whose result departs from the reference.
+
+Asking for every tensor would undo the fusion that may be at fault, so only the tensors that pass
+from one step to another are watched. The reference then recomputes each of them from the engine's
+own earlier ones. Rounding therefore never adds up, and a fault shows in its own step alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lamella.analysis.distance import distance, least_tolerance
+from lamella.analysis.samples import Shapes, made_up_inputs
+from lamella.analysis.subject import Source, network_of, step_of_each_layer
+from lamella.backends import Step
+from lamella.errors import InputError
+from lamella.graph import ControlFlow, Input, Network, OutputSlot, evaluate, is_terminal
+from lamella.layers import Identity
+from lamella.runtime import compile
+from lamella.runtime.inputs import check_inputs
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far one tensor is from the reference's.
+
+    `error` is the largest difference as a share of the tensor's largest magnitude. It is infinite
+    where a shape, a NaN or an infinity differs.
+    """
+
+    layer: str
+    type: str
+    tensor: str
+    step: Step | None
+    error: float
+    absolute_error: float
+    tolerance: float
+
+    @property
+    def departs(self) -> bool:
+        return self.error > self.tolerance
+
+    def to_dict(self) -> dict[str, Any]:
+        # JSON has no infinity.
+        fields = {k: None if v == np.inf else v for k, v in asdict(self).items()}
+        return fields | {"step": self.step and self.step._asdict(), "departs": self.departs}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`layers` has each step's own error, and `outputs` the errors of the whole run."""
+
+    first: Difference | None
+    layers: tuple[Difference, ...]
+    outputs: tuple[Difference, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "first": self.first and self.first.to_dict(),
+            "layers": [difference.to_dict() for difference in self.layers],
+            "outputs": [difference.to_dict() for difference in self.outputs],
+        }
+
+    def __str__(self) -> str:
+        if self.first is None:
+            largest = max((x.error for x in self.layers if x.tolerance < np.inf), default=0)
+            return f"no layer departs from the reference; the largest error is {largest:.2g}"
+        x = self.first
+        text = (
+            f"layer {x.layer!r} ({x.type}) is the first to depart from the reference: tensor "
+            f"{x.tensor!r} has an error of {x.error:.2g} (absolute {x.absolute_error:.2g}), "
+            f"where {x.tolerance:.2g} is allowed"
+        )
+        if x.step is not None:
+            text += f"\nit runs in the {x.step.backend} step {x.step.kernel}"
+            others = [repr(name) for name in x.step.layers if name != x.layer]
+            text += f", fused with {', '.join(others)}" if others else ""
+        if all(x.tensor != other.tensor or other.departs for other in self.layers):
+            return text
+        return f"{text}\nthe fault vanishes when inner tensors are watched, so it may lie earlier"
+
+
+def compare(
+    source: Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes | None = None,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Comparison:
+    """Run a model as `lamella.compile(source, **options)` does, beside its layers' plain NumPy.
+
+    Inputs that are left out are made up, in the given `shapes`. The default `tolerance` follows
+    the precision.
+    """
+    if tolerance is not None and not 0 <= tolerance < np.inf:
+        raise InputError(f"the tolerance is {tolerance}; give a number from 0 up, such as 1e-4")
+    network = network_of(source, options)
+    engine = compile(network, **options)
+    inputs = made_up_inputs(engine.inputs, inputs, shapes)
+    results = engine.run(inputs)
+    if tolerance is None:
+        tolerance = _TOLERANCES[options.get("precision", "fp32")]
+    trial = _Trial(network, list(results), inputs, engine.steps, tolerance, options)
+
+    watched = trial.boundaries()
+    layers, observed = trial.differences(watched)
+    outputs = [
+        replace(trial.difference(slot, results[name], trial.expected[slot]), tensor=name)
+        for name, slot in trial.outputs.items()
+    ]
+    departure = next((slot for slot, difference in layers.items() if difference.departs), None)
+    if departure is not None:
+        first: Difference | None = trial.narrowed(departure, layers[departure], watched)
+    else:
+        # Returning a tensor changes where it lies in memory, which can hide a fault.
+        hidden = (
+            difference
+            for difference, (name, slot) in zip(outputs, trial.outputs.items(), strict=True)
+            if distance(results[name], observed[slot])[0] > difference.tolerance
+        )
+        first = next((difference for difference in hidden if difference.departs), None)
+    return Comparison(first, tuple(layers.values()), tuple(outputs))
+
+
+class _Trial:
+    """One network on one set of inputs."""
+
+    def __init__(
+        self,
+        network: Network,
+        outputs: Sequence[str],
+        inputs: Mapping[str, Any],
+        steps: Sequence[Step],
+        tolerance: float,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.network, self.inputs, self.options = network.copy(), inputs, options
+        self.steps, self.step_of, self.tolerance = steps, step_of_each_layer(steps), tolerance
+        tensors = self.network.tensors()
+        self.outputs = {name: tensors[name] for name in outputs}
+        _return_only(self.network, self.outputs.values())
+        self.slots = [slot for layer in self.network.ordered() for slot in layer.outputs]
+        self.expected: dict[OutputSlot, Any] = {}  # The outputs.
+        self.least: dict[OutputSlot, float] = {}  # What each tensor's own rounding may come to.
+        self.varying: set[OutputSlot] = set()
+        for slot in self.slots:
+            if isinstance(slot.layer, Input) or self.varying.intersection(slot.layer.sources):
+                self.varying.add(slot)
+
+        def record(slot: OutputSlot, value: Any) -> Any:
+            self.least[slot] = least_tolerance(slot.layer, value)
+            if slot in self.outputs.values():
+                self.expected[slot] = value
+            return value
+
+        self._evaluate(self.slots, record)
+
+    def boundaries(self) -> set[OutputSlot]:
+        """The outputs, and the tensors that one step writes and another reads."""
+        numbers: defaultdict[str, set[int]] = defaultdict(set)
+        for number, step in enumerate(self.steps):
+            for name in step.layers:
+                numbers[name].add(number)
+        # For each tensor, the steps of each layer that reads it, directly or through mere views.
+        readers: dict[OutputSlot, set[frozenset[int]]] = {}
+        found = set(self.outputs.values())
+        for slot in reversed(self.slots):
+            readers[slot] = set()
+            for layer in (reader.layer for reader in slot.readers):
+                if own := numbers[layer.origins[0].name]:
+                    readers[slot].add(frozenset(own))
+                else:
+                    readers[slot].update(*(readers[later] for later in layer.outputs))
+            own = numbers[slot.layer.origins[0].name]
+            leaves = own and slot in self.varying and any(map(own.isdisjoint, readers[slot]))
+            drawn = not slot.layer.deterministic and not is_terminal(slot.layer)
+            if leaves or drawn or isinstance(slot.layer, ControlFlow):
+                found.add(slot)
+        return found
+
+    def differences(
+        self, watched: Collection[OutputSlot]
+    ) -> tuple[dict[OutputSlot, Difference], dict[OutputSlot, Any]]:
+        """Each watched tensor's own error, in the order of the network, and the engine's values."""
+        order = [slot for slot in self.slots if slot in watched]
+        network, twins = self._copy()
+        _return_only(network, [twins[slot] for slot in order])
+        engine = compile(network, **{**self.options, "outputs": None})
+        observed = dict(zip(order, engine.run(self.inputs).values(), strict=True))
+        least = self._least_tolerances(watched)
+        found: dict[OutputSlot, Difference] = {}
+
+        def substitute(slot: OutputSlot, value: Any) -> Any:
+            found[slot] = self.difference(slot, observed[slot], value, least[slot])
+            return value if found[slot].error == np.inf > least[slot] else observed[slot]
+
+        self._evaluate(order, substitute)
+        return {slot: found[slot] for slot in order if slot in found}, observed
+
+    def narrowed(
+        self, slot: OutputSlot, difference: Difference, watched: set[OutputSlot]
+    ) -> Difference:
+        """The layer of a faulty step that fails on its own too, or else the step's first."""
+        inner, pending = set[OutputSlot](), list(slot.layer.sources)
+        while pending:
+            source = pending.pop()
+            if source in self.varying and source not in watched and source not in inner:
+                inner.add(source)
+                pending += source.layer.sources
+        inner = {source for source in inner if not is_terminal(source.layer)}
+        if not inner:
+            return difference
+        apart, _ = self.differences(watched | inner)
+        culprit = next((x for s, x in apart.items() if x.departs and s in (*inner, slot)), None)
+        if culprit is not None:
+            return replace(culprit, step=culprit.step or difference.step)
+        members = difference.step.layers if difference.step else ()
+        origins = (s.layer.origins[0] for s in self.slots if s in inner)
+        head = next((origin for origin in origins if origin.name in members), None)
+        return replace(difference, layer=head.name, type=head.type) if head else difference
+
+    def difference(
+        self, slot: OutputSlot, value: Any, expected: Any, least: float | None = None
+    ) -> Difference:
+        """`least` is the rounding to allow for: by default, all that comes before the tensor."""
+        least = self._least_tolerances(())[slot] if least is None else least
+        name, type_name = slot.layer.origins[0]
+        error, absolute = distance(value, expected)
+        tolerance = max(self.tolerance, least)
+        return Difference(
+            name, type_name, slot.name, self.step_of.get(name), error, absolute, tolerance
+        )
+
+    def _least_tolerances(self, watched: Collection[OutputSlot]) -> dict[OutputSlot, float]:
+        """A coarse tensor that is not watched passes its rounding on to its readers."""
+        least: dict[OutputSlot, float] = {}
+        for slot in self.slots:
+            unseen = (s for s in slot.layer.sources if s not in watched and s in self.varying)
+            least[slot] = max([self.least.get(slot, 0), *(least[source] for source in unseen)])
+        return least
+
+    def _copy(self) -> tuple[Network, dict[OutputSlot, OutputSlot]]:
+        network = self.network.copy()
+        pairs = zip(self.network.layers, network.layers, strict=True)
+        return network, {a: b for x, y in pairs for a, b in zip(x.outputs, y.outputs, strict=True)}
+
+    def _evaluate(
+        self, slots: Collection[OutputSlot], watch: Callable[[OutputSlot, Any], Any]
+    ) -> None:
+        """Run the reference, with what `watch` returns in place of each of these tensors."""
+        network, twins = self._copy()
+        for slot in slots:
+            readers = twins[slot].readers
+            probe = network.add(_Probe(lambda x, slot=slot: watch(slot, x)), twins[slot])
+            for reader in readers:
+                reader.connect(probe.outputs[0])
+        evaluate(network, check_inputs([edge.spec for edge in network.inputs], self.inputs))
+
+
+class _Probe(Identity):
+    def __init__(self, watch: Callable[..., Any]) -> None:
+        self._watch = watch
+
+    def forward(self, inputs: Sequence[Any]) -> list[Any]:
+        return [self._watch(inputs[0])]
+
+
+def _return_only(network: Network, slots: Collection[OutputSlot]) -> None:
+    for output in network.outputs:
+        network.remove(output)
+    for number, slot in enumerate(slots):
+        network.add_output(f"watched {number}", slot)
+    network.remove_unused()

@@ -1,0 +1,98 @@
+"""The arithmetic and the memory of each layer of a network, at one set of input shapes."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from lamella.errors import InputError, ModelError
+from lamella.graph import (
+    Array,
+    Constant,
+    Input,
+    Kind,
+    Layer,
+    Network,
+    OutputSlot,
+    TensorDescription,
+    bodies_of,
+    is_terminal,
+)
+
+_MOST_AXES = 16
+
+
+class Counts:
+    """The costs of a network as it stands, before any rewrite.
+
+    A cost is None if it depends on data, or if `shapes` is None and it depends on them.
+    """
+
+    def __init__(self, network: Network, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        self._varying: set[Layer] = set()
+        self.descriptions: dict[OutputSlot, TensorDescription] = {}
+        for layer in network.ordered():
+            fed = any(source.layer in self._varying for source in layer.sources)
+            if fed or isinstance(layer, Input) or not layer.deterministic:
+                self._varying.add(layer)
+            elif isinstance(layer, Constant):
+                self.descriptions[layer.outputs[0]] = TensorDescription.of(layer.value)
+        if shapes is not None:
+            absent = {x.name: TensorDescription.of(None) for x in network.inputs if x.optional}
+            try:
+                self.descriptions |= network.describe({**absent, **shapes})
+            except ModelError as error:
+                if all(edge.shape == shapes.get(edge.name) for edge in network.inputs):
+                    raise
+                given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+                raise InputError(f"the model cannot take the shapes {given}: {error}") from None
+
+    def varies(self, layer: Layer) -> bool:
+        """Whether a layer's results can differ from run to run."""
+        return layer in self._varying
+
+    def flops(self, layer: Layer) -> int | None:
+        """The arithmetic of one run, a multiply-add counting as two."""
+        if is_terminal(layer) or not self.varies(layer):
+            return 0
+        slots = (*layer.sources, *layer.outputs)
+        known = [x for x in map(self.descriptions.get, slots) if x and x.kind != Kind.UNKNOWN]
+        if len(known) < len(slots) or bodies_of(layer):
+            return None
+        inputs, outputs = known[: len(layer.inputs)], known[len(layer.inputs) :]
+        folded = all(output.value is not None for output in outputs)
+        return 0 if folded else int(layer.operations(inputs, outputs))
+
+    def bytes_of(self, tensor: OutputSlot) -> int | None:
+        """The memory of an activation. A tensor that follows from the weights alone has none."""
+        known = self.descriptions.get(tensor)
+        if not self.varies(tensor.layer) or (known and known.kind == Kind.ABSENT):
+            return 0
+        if known is None or known.kind != Kind.TENSOR:
+            return None
+        return math.prod(map(int, known.shape)) * known.dtype.itemsize
+
+    def weights(self, layer: Layer) -> list[Constant]:
+        """What a layer reads of the stored weights, directly or through the likes of Dequantize."""
+        found: dict[Layer, None] = {}
+        pending = layer.sources[::-1] if self.varies(layer) else []
+        while pending:
+            producer = pending.pop().layer
+            if not self.varies(producer) and producer not in found:
+                found[producer] = None
+                pending += producer.sources[::-1]
+        return [x for x in found if isinstance(x, Constant) and _is_weight(x.value)]
+
+
+def weights_of(layers: Iterable[Layer]) -> list[Array]:
+    """The weights among these layers and in their bodies. A shared one is listed once."""
+    arrays: list[Array] = []
+    for layer in layers:
+        if isinstance(layer, Constant) and _is_weight(layer.value):
+            arrays.append(layer.value)
+        for body in bodies_of(layer).values():
+            arrays += weights_of(body)
+    return list({id(array): array for array in arrays}.values())
+
+
+def _is_weight(value: Array) -> bool:
+    """A short list of sizes or axes is a parameter."""
+    return value.dtype != "int64" or value.size > _MOST_AXES

@@ -1,0 +1,54 @@
+"""How far a result is from the expected one, and how far rounding alone may take it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lamella.formula.operations import kind_of
+from lamella.graph import Layer
+from lamella.layers import Quantize
+
+_MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
+_ONE_LEVEL = 2e-2  # A tie may round either way, and a tensor may use only part of its 8 bits.
+
+
+def distance(value: Any, expected: Any) -> tuple[float, float]:
+    """The largest difference as a share of the largest expected magnitude, and as it is."""
+    if isinstance(value, list) and isinstance(expected, list) and len(value) == len(expected):
+        return max(map(distance, value, expected), default=(0, 0))
+    if not (isinstance(value, np.ndarray) and isinstance(expected, np.ndarray)):
+        return (0, 0) if value is expected else (math.inf, math.inf)
+    if (value.shape, value.dtype) != (expected.shape, expected.dtype):
+        return math.inf, math.inf
+    if value.dtype.hasobject:
+        return (0, 0) if np.array_equal(value, expected) else (math.inf, math.inf)
+    wide = np.complex128 if value.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        a, b = value.astype(wide).ravel(), expected.astype(wide).ravel()
+        unequal = (value != expected).ravel() & ~(np.isnan(a) & np.isnan(b))
+        if not unequal.any():
+            return 0, 0
+        gaps, sizes = np.abs(a - b)[unequal], np.abs(b)
+    if not np.isfinite(gaps).all():
+        return math.inf, math.inf
+    if value.dtype.kind != "c" and kind_of(value.dtype) != "f":
+        # Indices and counts are right or wrong. Quantised levels are a share of their range.
+        largest = max(float(gaps.max()), 1)
+        levels = value.dtype.kind != "b" and value.dtype.itemsize <= 2
+        return largest / (255 if levels else 1), largest
+    scale = sizes[sizes < _MASKED].max(initial=0) or 1
+    return float((gaps / np.maximum(sizes[unequal], scale)).max()), float(gaps.max())
+
+
+def least_tolerance(layer: Layer, value: Any) -> float:
+    """The error that a correct kernel may make in one of this layer's results."""
+    if not layer.deterministic:
+        return math.inf
+    if isinstance(layer, Quantize):
+        return _ONE_LEVEL
+    if isinstance(value, np.ndarray) and kind_of(value.dtype) == "f" and value.itemsize < 4:
+        import ml_dtypes
+
+        return min(8 * float(ml_dtypes.finfo(value.dtype).eps), 0.25)
+    return 0

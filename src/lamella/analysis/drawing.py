@@ -1,0 +1,141 @@
+"""A picture of a model, with a box for each group of fused layers."""
+
+import os
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lamella.analysis.diagram import Arrow, Box, Line, Style, dot_text
+from lamella.analysis.inspection import Inspection, inspect
+from lamella.analysis.samples import Shapes
+from lamella.analysis.subject import Source
+from lamella.analysis.summaries import LayerSummary, TensorSummary
+from lamella.analysis.svg import svg_text
+from lamella.files import check_destination, write_text
+from lamella.text import plain
+
+SUFFIXES = (".svg", ".dot", ".gv")
+_COLUMNS, _MOST_LINES = 56, 4
+_EDGE, _IDLE, _BLOCKED = "#ffffff", "#eeeeee", "#f8c9c4"
+_COLOURS = {"cpu": "#d7e8f7", "reference": "#fdebc4"}
+_OTHER_COLOURS = ("#d3eedd", "#e8dcf3", "#d0eff0", "#f7dcea")
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """Boxes in the order of the network, and the tensors that pass between them."""
+
+    boxes: tuple[Box, ...]
+    arrows: tuple[Arrow, ...]
+
+    def dot(self) -> str:
+        """The text that Graphviz reads."""
+        return dot_text(self.boxes, self.arrows)
+
+    def svg(self) -> str:
+        """A finished picture, which needs no Graphviz."""
+        return svg_text(self.boxes, self.arrows)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .svg file, or Graphviz's text to a .dot or .gv file."""
+        check_destination(Path(path), *SUFFIXES)
+        write_text(path, self.svg() if Path(path).suffix.lower() == ".svg" else self.dot())
+
+    def to_dict(self) -> dict[str, Any]:
+        boxes = [
+            {
+                "layers": box.layers,
+                "backend": box.step and box.step.backend,
+                "kernel": box.step and box.step.kernel,
+                "text": [line.text for line in box.lines],
+            }
+            for box in self.boxes
+        ]
+        return {"boxes": boxes, "arrows": [arrow._asdict() for arrow in self.arrows]}
+
+    _repr_svg_ = svg  # A notebook shows the picture.
+
+
+def draw(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Drawing:
+    """Draw a model as `lamella.compile(source, **options)` would run it. See `inspect`."""
+    model = inspect(source, shapes=shapes, **options)
+    groups = _groups(model)
+    backends = dict.fromkeys(step.backend for step in model.steps if step.backend not in _COLOURS)
+    colours = _COLOURS | {
+        x: _OTHER_COLOURS[n % len(_OTHER_COLOURS)] for n, x in enumerate(backends)
+    }
+    boxes = [
+        *(_edge_box("input", tensor) for tensor in model.inputs),
+        *(_group_box(group, colours, blocked=bool(model.blockers)) for group in groups),
+        *(_edge_box("output", tensor) for tensor in model.outputs),
+    ]
+    inputs = {tensor.name: number for number, tensor in enumerate(model.inputs)}
+    homes = {name: number for number, box in enumerate(boxes) for name in box.layers}
+    readings = [[tensor for layer in group for tensor in layer.inputs] for group in groups]
+    readings += ([tensor] for tensor in model.outputs)
+    arrows: dict[Arrow, None] = {}
+    for reader, tensors in enumerate(readings, len(model.inputs)):
+        for tensor in tensors:
+            writer = inputs.get(tensor.source) if tensor.layer is None else homes.get(tensor.layer)
+            if writer is not None and writer != reader:
+                arrows[Arrow(writer, reader, tensor.source)] = None
+    return Drawing(tuple(boxes), tuple(arrows))
+
+
+def _groups(model: Inspection) -> list[list[LayerSummary]]:
+    """The layers of each step. Those that only prepare weights show as their readers' weights."""
+    groups: defaultdict[object, list[LayerSummary]] = defaultdict(list)
+    for number, layer in enumerate(model.layers):
+        if not layer.constant or layer.blocker:
+            key = layer.step or number
+            groups[key] = [*groups.pop(key, ()), layer]  # A group stands where its last layer does.
+    return list(groups.values())
+
+
+def _edge_box(role: str, tensor: TensorSummary) -> Box:
+    lines = [*_lines(f"{role} {tensor.name}", Style.TITLE), *_lines(str(tensor), Style.DETAIL)]
+    return Box(tuple(lines), _EDGE)
+
+
+def _group_box(group: Sequence[LayerSummary], colours: dict[str, str], *, blocked: bool) -> Box:
+    lines: list[Line] = []
+    for layer in group:
+        lines += _lines(f"{layer.name} ({layer.type})", Style.TITLE)
+        settings = (f"{name}={_short(x)}" for name, x in layer.parameters.items() if _is_set(x))
+        lines += _lines(" ".join(settings), Style.DETAIL)
+        if layer.weights:
+            lines += _lines(f"weights {' '.join(map(_short, layer.weights))}", Style.DETAIL)
+    if results := [_short(tensor) for tensor in group[-1].outputs if tensor.shape is not None]:
+        lines += _lines(f"gives {' '.join(results)}", Style.DETAIL)
+    step, blocker = group[0].step, group[0].blocker
+    if step is not None:
+        fused = f", {len(group)} layers fused" if group[1:] else ""
+        colour, remark = colours[step.backend], f"{step.backend}: {step.kernel}{fused}"
+    elif blocker is not None:
+        colour, remark = _BLOCKED, f"cannot run: {blocker.partition('): ')[2]}"
+    else:
+        colour, remark = _IDLE, "" if blocked else "needs no step"
+    lines += _lines(remark, Style.REMARK)
+    return Box(tuple(lines), colour, tuple(layer.name for layer in group), step)
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and value is not False and value != []
+
+
+def _short(value: Any) -> str:
+    """Text with no spaces in its lists, so that lines break only between parameters."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_short, value))}]"
+    return str(value).replace(", ", ",")
+
+
+def _lines(text: str, style: Style) -> Iterator[Line]:
+    # A name stays on one line as far as is bearable, so that a search finds it.
+    columns = 3 * _COLUMNS if style == Style.TITLE else _COLUMNS
+    shown = plain(text[: 2 * columns * _MOST_LINES])
+    wrapped = textwrap.wrap(shown, columns, max_lines=_MOST_LINES, placeholder=" ...")
+    return (Line(line, style) for line in wrapped)

@@ -1,0 +1,140 @@
+"""What a model holds, what it costs, and what keeps it from running."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from lamella.analysis.counting import Counts, weights_of
+from lamella.analysis.samples import OpenSizeError, Shapes, made_up_inputs, settle_shapes
+from lamella.analysis.subject import Source, network_of, step_of_each_layer
+from lamella.analysis.summaries import LayerSummary, TensorSummary, summarise_layers
+from lamella.backends import Step
+from lamella.errors import InputError, UnsupportedError
+from lamella.runtime import compile
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A model at one set of input shapes. A figure is None if nothing settles those.
+
+    `activation_bytes` sums the inputs and every layer's outputs. `planned_activation_bytes` is the
+    working memory of a run, which fusion and reuse make smaller. `notes` says what was left out.
+    """
+
+    inputs: tuple[TensorSummary, ...]
+    outputs: tuple[TensorSummary, ...]
+    layers: tuple[LayerSummary, ...]
+    steps: tuple[Step, ...]
+    flops: int | None
+    weight_count: int
+    weight_bytes: int
+    activation_bytes: int | None
+    planned_activation_bytes: int | None
+    blockers: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def layer_types(self) -> dict[str, int]:
+        """How many layers there are of each type, the commonest first."""
+        return dict(Counter(layer.type for layer in self.layers).most_common())
+
+    def layer(self, name: str) -> LayerSummary:
+        """The layer of this name, or else the one that computes the tensor of this name."""
+        named = {tensor.name: layer for layer in self.layers for tensor in layer.outputs}
+        named |= {layer.name: layer for layer in self.layers}
+        if name not in named:
+            close = " or ".join(map(repr, difflib.get_close_matches(name, named)))
+            advice = f"did you mean {close}?" if close else "list them with --layers"
+            raise InputError(f"the model has no layer {name!r}; {advice}")
+        return named[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "inputs": list(map(asdict, self.inputs)),
+            "outputs": list(map(asdict, self.outputs)),
+            "layer_types": self.layer_types,
+            "layers": [layer.to_dict() for layer in self.layers],
+            "steps": [step._asdict() for step in self.steps],
+        }
+
+
+class _Plan(NamedTuple):
+    steps: tuple[Step, ...] = ()
+    activation_bytes: int | None = None
+    blockers: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def inspect(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Inspection:
+    """Describe a model, as `lamella.compile(source, **options)` would run it.
+
+    `shapes` gives inputs their shapes, or named sizes their values. An open first axis is 1.
+    """
+    network = network_of(source, options)
+    specs = [edge.spec for edge in network.inputs]
+    notes: list[str] = []
+    try:
+        settled = settle_shapes(specs, shapes)
+    except OpenSizeError as error:
+        settled = None
+        notes.append(f"shapes and costs are not known: {error}")
+    counts = Counts(network, settled)
+    plan = _plan(source, settled, options)
+    layers = summarise_layers(network, counts, step_of_each_layer(plan.steps))
+    inputs = [TensorSummary.of(edge.outputs[0], counts, edge.spec) for edge in network.inputs]
+    outputs = [TensorSummary.of(edge.sources[0], counts, edge.spec) for edge in network.outputs]
+    flops = activation_bytes = None
+    if settled is not None:
+        flops = _sum(layer.flops for layer in layers)
+        activation_bytes = _sum(layer.activation_bytes for layer in layers)
+        activation_bytes += _sum(counts.bytes_of(edge.outputs[0]) for edge in network.inputs)
+        notes += _uncounted(layers)
+    weights = weights_of(network)
+    return Inspection(
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        layers=tuple(_with_blockers(layers, plan.blockers)),
+        steps=plan.steps,
+        flops=flops,
+        weight_count=sum(array.size for array in weights),
+        weight_bytes=sum(array.nbytes for array in weights),
+        activation_bytes=activation_bytes,
+        planned_activation_bytes=plan.activation_bytes,
+        blockers=plan.blockers,
+        notes=(*notes, *plan.notes),
+    )
+
+
+def _plan(source: Source, shapes: Shapes | None, options: Mapping[str, Any]) -> _Plan:
+    """What compiling finds, and then a run: only that plans the sizes which data decides."""
+    try:
+        engine = compile(source, **options)
+        if shapes is None:
+            return _Plan(engine.steps)
+        try:
+            engine.run(made_up_inputs(engine.inputs, None, shapes))
+        except InputError as error:
+            note = f"the planned memory is not known, since made-up inputs do not run: {error}"
+            return _Plan(engine.steps, notes=(note,))
+    except UnsupportedError as error:
+        return _Plan(blockers=error.blockers or (str(error),))
+    return _Plan(engine.steps, engine.statistics.activation_bytes)
+
+
+def _sum(numbers: Iterable[int | None]) -> int:
+    return sum(number or 0 for number in numbers)
+
+
+def _uncounted(layers: Sequence[LayerSummary]) -> list[str]:
+    names = [x.name for x in layers if x.flops is None or x.activation_bytes is None]
+    if not names:
+        return []
+    others = f" and {len(names) - 1} more" if names[1:] else ""
+    return [f"the sums leave out layer {names[0]!r}{others}, whose sizes only a run can tell"]
+
+
+def _with_blockers(layers: Iterable[LayerSummary], blockers: Sequence[str]) -> list[LayerSummary]:
+    by_label = {blocker.partition("): ")[0]: blocker for blocker in blockers}
+    return [replace(x, blocker=by_label.get(f"layer {x.name!r} ({x.type}")) for x in layers]

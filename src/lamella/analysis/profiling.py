@@ -1,0 +1,132 @@
+"""Where the time of a run goes."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from lamella.analysis.report import html_report
+from lamella.analysis.samples import Shapes, made_up_inputs
+from lamella.analysis.subject import Source
+from lamella.errors import InputError
+from lamella.files import write_text
+from lamella.runtime import Engine, compile
+
+_ON_THE_PROCESSOR = ("cpu", "reference")
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One step's median time. `share_of_peak` is None where the device's peak is not known."""
+
+    backend: str
+    kernel: str
+    layers: tuple[str, ...]
+    seconds: float
+    share_of_time: float
+    flops: int
+    gflops_per_second: float
+    share_of_peak: float | None
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.layers) or self.kernel
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The steps in the order of their running, and the processor's measured float32 peak."""
+
+    steps: tuple[StepProfile, ...]
+    inputs: dict[str, tuple[int, ...]]
+    runs: int
+    threads: int
+    peak_gflops_per_second: float | None
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    @property
+    def flops(self) -> int:
+        return sum(step.flops for step in self.steps)
+
+    @property
+    def gflops_per_second(self) -> float:
+        return _rate(self.flops, self.seconds)
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {name: getattr(self, name) for name in ("seconds", "flops", "gflops_per_second")}
+        return totals | vars(self) | {"steps": [dict(vars(step)) for step in self.steps]}
+
+    def trace(self) -> dict[str, Any]:
+        """The steps end to end in the Trace Event Format, with a track for each back end."""
+        tracks = list(dict.fromkeys(step.backend for step in self.steps))
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": name}}
+            for number, name in enumerate(tracks, 1)
+        ]
+        start = 0
+        for step in self.steps:
+            # Whole nanoseconds, since viewers drop a slice that overlaps the one before it.
+            length = round(step.seconds * 1e9)
+            times = {"ts": start / 1e3, "dur": length / 1e3}
+            place = {"pid": 1, "tid": tracks.index(step.backend) + 1}
+            names = {"ph": "X", "name": step.name, "cat": step.kernel}
+            events.append(names | times | place | {"args": dict(vars(step))})
+            start += length + 1
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for chrome://tracing or Perfetto."""
+        write_text(path, json.dumps(self.trace()))
+
+    def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:
+        """Write a report that needs no other file, no script and no network."""
+        write_text(path, html_report(self, title))
+
+
+def profile(
+    source: Source | Engine,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes | None = None,
+    runs: int = 5,
+    **options: Any,
+) -> Profile:
+    """Time each step of an engine, or of `lamella.compile(source, **options)`.
+
+    Inputs that are left out are made up, in the given `shapes`.
+    """
+    if not isinstance(runs, int) or runs < 1:
+        raise InputError(f"runs is {runs!r}; give a whole number from 1 up")
+    if isinstance(source, Engine) and options:
+        raise InputError(f"an engine is compiled already; pass {min(options)!r} to compile instead")
+    engine = source if isinstance(source, Engine) else compile(source, **options)
+    inputs = made_up_inputs(engine.inputs, inputs, shapes)
+    samples = [engine.profile(inputs) for _ in range(runs)]
+    # Random data may send a run another way, whose steps cannot be lined up with these.
+    route = [entry.step for entry in samples[0]]
+    samples = [sample for sample in samples if [entry.step for entry in sample] == route]
+    times = [median(entry.seconds for entry in column) for column in zip(*samples, strict=True)]
+    peak = _peak(engine.threads) if any(step.backend == "cpu" for step in route) else None
+    steps, total = [], sum(times)
+    for entry, seconds in zip(samples[0], times, strict=True):
+        step, rate = entry.step, _rate(entry.operations, seconds)
+        of_peak = rate / peak if peak and step.backend in _ON_THE_PROCESSOR else None
+        measures = seconds, seconds / (total or 1), int(entry.operations), rate, of_peak
+        steps.append(StepProfile(step.backend, step.kernel, step.layers, *measures))
+    sizes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
+    return Profile(tuple(steps), sizes, len(samples), engine.threads, peak)
+
+
+def _rate(flops: int, seconds: float) -> float:
+    return flops / seconds / 1e9 if seconds else 0
+
+
+def _peak(threads: int) -> float:
+    from lamella.backends.cpu.peak import measure_peak  # It needs LLVM.
+
+    return measure_peak(threads) / 1e9

@@ -1,0 +1,27 @@
+"""The model that is being looked at, and which step runs each of its layers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from lamella.backends import Step
+from lamella.formats import load
+from lamella.graph import Network
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | Network
+
+
+def network_of(source: Source, options: Mapping[str, Any]) -> Network:
+    """The network that `compile(source, **options)` would read."""
+    return source if isinstance(source, Network) else load(source)
+
+
+def step_of_each_layer(steps: Sequence[Step]) -> dict[str, Step]:
+    """For each name in the model, the step that does the most of its work.
+
+    A layer may take several, of which some only copy its input or result into another layout.
+    """
+    chosen: dict[str, Step] = {}
+    for step in sorted(steps, key=lambda x: (not x.kernel.startswith("copy"), len(x.layers))):
+        chosen |= dict.fromkeys(step.layers, step)
+    return chosen

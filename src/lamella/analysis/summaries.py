@@ -1,0 +1,163 @@
+"""The layers of the user's model, each of which a reader may have built from several."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lamella.analysis.counting import Counts, weights_of
+from lamella.backends import Step
+from lamella.graph import (
+    DeclaredShape,
+    Input,
+    Kind,
+    Layer,
+    Network,
+    Origin,
+    OutputSlot,
+    TensorSpec,
+    bodies_of,
+    is_terminal,
+)
+from lamella.layers.parameters import Rearranging
+from lamella.text import counted
+
+_LONGEST_LIST = 16
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """`layer` computes the tensor, under the name `source`, which an output's may differ from.
+
+    `declared` is the model's own word on an input or an output.
+    """
+
+    name: str
+    dtype: str | None
+    shape: DeclaredShape | None
+    layer: str | None
+    source: str
+    declared: str | None
+
+    @staticmethod
+    def of(slot: OutputSlot, counts: Counts, spec: TensorSpec | None = None) -> TensorSummary:
+        known = counts.descriptions.get(slot)
+        stated = spec or (slot.layer.spec if isinstance(slot.layer, Input) else None)
+        form = known if known is not None and known.kind == Kind.TENSOR else stated
+        dtype, shape = (None, None) if form is None else (form.dtype, form.shape)
+        return TensorSummary(
+            spec.name if spec else slot.name,
+            None if dtype is None else str(dtype),
+            shape and tuple(x if isinstance(x, str | None) else int(x) for x in shape),
+            None if is_terminal(slot.layer) else slot.layer.origins[0].name,
+            slot.name,
+            spec and str(spec),
+        )
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.declared or "?"
+        return f"{self.dtype}[{', '.join('?' if x is None else str(x) for x in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """`step` is None for a layer that costs nothing at run time, or while anything is blocked."""
+
+    name: str
+    type: str
+    parameters: dict[str, Any]
+    inputs: tuple[TensorSummary, ...]
+    weights: tuple[TensorSummary, ...]
+    outputs: tuple[TensorSummary, ...]
+    flops: int | None
+    weight_bytes: int
+    activation_bytes: int | None
+    constant: bool  # Whether it reads nothing but weights, and so is computed ahead of time.
+    step: Step | None
+    blocker: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"step": self.step and self.step._asdict()}
+
+
+def summarise_layers(
+    network: Network, counts: Counts, steps: Mapping[str, Step]
+) -> list[LayerSummary]:
+    members: defaultdict[Origin, list[Layer]] = defaultdict(list)
+    for layer in network.ordered():
+        if not is_terminal(layer):
+            # Moving the entry keeps each one after all that any of its members reads.
+            members[layer.origins[0]] = members.pop(layer.origins[0], [])
+            members[layer.origins[0]].append(layer)
+    return [_summary(origin, layers, counts, steps) for origin, layers in members.items()]
+
+
+def _summary(
+    origin: Origin, layers: Sequence[Layer], counts: Counts, steps: Mapping[str, Step]
+) -> LayerSummary:
+    inside = set(layers)
+    read = dict.fromkeys(x for layer in layers for x in layer.sources if x.layer not in inside)
+    written = [
+        slot
+        for layer in layers
+        for slot in layer.outputs
+        if any(reader.layer not in inside for reader in slot.readers)
+        or (layer is layers[-1] and not slot.readers)
+    ]
+    constants = dict.fromkeys(x for layer in layers for x in counts.weights(layer))
+    in_bodies = [x for layer in layers for body in bodies_of(layer).values() for x in body]
+    return LayerSummary(
+        name=origin.name,
+        type=origin.type,
+        parameters=_parameters([layer for layer in layers if counts.varies(layer)] or layers),
+        inputs=tuple(TensorSummary.of(x, counts) for x in read if counts.varies(x.layer)),
+        weights=tuple(TensorSummary.of(x.outputs[0], counts) for x in constants),
+        outputs=tuple(TensorSummary.of(x, counts) for x in written),
+        flops=_total(map(counts.flops, layers)),
+        weight_bytes=sum(x.nbytes for x in weights_of([*constants, *in_bodies])),
+        activation_bytes=_total(map(counts.bytes_of, written)),
+        constant=not any(map(counts.varies, layers)),
+        step=steps.get(origin.name),
+    )
+
+
+def _total(numbers: Iterable[int | None]) -> int | None:
+    listed = list(numbers)
+    return None if None in listed else sum(filter(None, listed))
+
+
+def _parameters(layers: Sequence[Layer]) -> dict[str, Any]:
+    """The attributes of the layers that compute, rather than of those that arrange their data."""
+    chief = [layer for layer in layers if not isinstance(layer, Rearranging)] or layers
+    chief = [layer for layer in chief if layer.attributes]
+    return {
+        f"{layer.name.rpartition('/')[2]}.{name}" if chief[1:] else name: _plain_value(value)
+        for layer in chief
+        for name, value in layer.attributes.items()
+    }
+
+
+def _plain_value(value: Any) -> Any:
+    """What JSON can hold of an attribute. Long ones are only named."""
+    if isinstance(value, Network):
+        return f"a network of {counted(len(value), 'layer')}"
+    if isinstance(value, np.ndarray) and value.size > _LONGEST_LIST:
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | dict) and len(value) > _LONGEST_LIST:
+        return counted(len(value), "value")
+    if isinstance(value, list | tuple):
+        return list(map(_plain_value, value))
+    if isinstance(value, float):
+        # Seven digits undo the widening of a float32, which makes 1e-5 into 9.999999747378752e-06.
+        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
+    if isinstance(value, int | None):
+        return value
+    return getattr(value, "__name__", None) or str(value)

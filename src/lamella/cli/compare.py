@@ -1,0 +1,81 @@
+"""`lamella compare`: the first layer whose result departs from the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import lamella
+from lamella.cli import options
+from lamella.cli.display import print_json, print_table, progress_display
+from lamella.cli.inputs import check_present, one_run
+from lamella.text import plain
+
+if TYPE_CHECKING:
+    from lamella.analysis import Difference
+
+
+def compare(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    shape: options.Shape = None,
+    tolerance: Annotated[
+        float | None, options.option("X", "The error that a step may make; 1e-4 for fp32.")
+    ] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="List every step's error.")] = False,
+    json: options.Json = False,
+    size: options.Size = None,
+    weights: options.Weights = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    threads: options.Threads = None,
+    fusion: options.Fusion = True,
+    winograd: options.Winograd = True,
+) -> None:
+    """Find the first layer that departs from the reference.
+
+    The model runs as it is really fused, beside its layers' plain NumPy. An input without a file
+    is filled with random floats, or with ones. The exit code is 1 if a layer departs.
+
+    Example: lamella compare resnet50.onnx cat.jpg --backends opencl,cpu
+    """
+    shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
+    check_present(inputs or [])
+    network = lamella.load(model, weights)
+    given = one_run(inputs, [edge.spec for edge in network.inputs], preparation)
+    with progress_display() as progress:
+        found = lamella.compare(
+            network,
+            given,
+            shapes=shapes,
+            tolerance=tolerance,
+            progress=progress,
+            **options.compiling(backends, precision, threads, fusion, winograd),
+        )
+    if json:
+        print_json(found.to_dict())
+    else:
+        _print_steps(x for x in found.layers if layers or x.departs)
+        rows = [[x.tensor, f"{x.error:.1e}", f"{x.absolute_error:.1e}"] for x in found.outputs]
+        print_table([["output", "error of the whole run", "absolute"], *rows], "<>>")
+        print("", *map(plain, str(found).split("\n")), sep="\n")
+    if found.first is not None:
+        raise typer.Exit(1)
+
+
+def _print_steps(differences: Iterable[Difference]) -> None:
+    rows = [
+        [
+            f"{x.error:.1e}",
+            f"{x.absolute_error:.1e}",
+            "departs" if x.departs else "",
+            f"{x.step.backend} {x.step.kernel}" if x.step else "",
+            ", ".join(x.step.layers) if x.step else x.layer,
+        ]
+        for x in differences
+    ]
+    if rows:
+        print_table([["error", "absolute", "", "kernel", "layers"], *rows], ">><<<")
+        print()
