@@ -61,7 +61,7 @@ def _run_guarded(bound, inputs, times):
         buffers, places = zip(*(_guarded(x, at_end) for x in _buffers(bound, inputs)), strict=True)
         addresses = np.array([*places, *(code.address for code in linked.loaded)], np.uint64)
         count = len(bound.program.steps)
-        walk = (linked.pool.address, addresses.ctypes.data, bound.table_address, count)
+        walk = (linked.pool.address, addresses.ctypes.data, bound.table_address, count, 0)
         assert linked.pool.walk(*walk) == count
         results.append(_outputs(bound, buffers))
     np.testing.assert_equal(*results)

@@ -2,6 +2,9 @@
 
 Nothing here may fail a compile: an entry that cannot be read is a miss, and one that cannot be
 written is dropped. An entry is a pickle, followed by its arrays so that they can be mapped.
+
+Every load checks the pickle, which holds any code. It checks the arrays too, unless they are large
+and a *seal* beside the entry says that this very file was found whole since the machine started.
 """
 
 import contextlib
@@ -10,23 +13,37 @@ import hashlib
 import mmap
 import os
 import pickle
+import shutil
 import struct
 import sys
 import tempfile
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from lamella.backends.memory import ALIGNMENT
+from lamella.backends.memory import ALIGNMENT, allocate
 
-_MOST_BYTES = 8 << 30
-_HEADER = struct.Struct("<32sQQ")  # The index's digest and length, and the whole file's length.
+MOST_BYTES = 8 << 30  # On one shelf, unless its user asks for less.
+_SEALED_BYTES = 8 << 20
+_ABANDONED_SECONDS = 3600  # A half-written entry this old has lost its writer.
+_ENTRY, _SEAL, _PART = _SUFFIXES = (".lamella", ".lamella-seal", ".lamella-part")
+# The digest and the length of the index, the whole file's length, and the checksum of the rest.
+_HEADER = struct.Struct("<32sQQI")
+
+
+class Usage(NamedTuple):
+    entries: int
+    size: int
 
 
 def directory() -> Path:
     if chosen := os.environ.get("LAMELLA_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     import platformdirs
 
     return platformdirs.user_cache_path("lamella")
@@ -46,61 +63,156 @@ def source_key() -> str:
 
 def load(shelf: str, key: str) -> Any:
     """The stored object, or None. Its arrays are read-only, and cost no memory until touched."""
-    path = directory() / shelf / key
+    path = directory() / shelf / (key + _ENTRY)
     try:
         with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+            status = os.fstat(file.fileno())
+            digest, length, total, checksum = _HEADER.unpack(file.read(_HEADER.size))
+            if not _is_private(status) or total != status.st_size or length > total:
                 return None
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        digest, length, total = _HEADER.unpack_from(data)
-    except (OSError, ValueError, struct.error):
+            index = file.read(length)
+            if _digest(key, index) != digest or not _is_whole(path, file, status, checksum):
+                return None
+            data = _contents(file, total)
+        payload, sizes = pickle.loads(index)
+        places = zip(_starts(_HEADER.size + length, sizes), sizes, strict=False)
+        return pickle.loads(payload, buffers=[data[start : start + n] for start, n in places])
+    except Exception:  # Unpickling runs the code of other packages, which may have changed.
         return None
-    index = data[_HEADER.size : _HEADER.size + length]
-    if total != len(data) or hashlib.sha256(index).digest() != digest:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # Pruning goes by the last use.
-    payload, sizes = pickle.loads(index)
-    starts = _starts(_HEADER.size + length, sizes)
-    return pickle.loads(
-        payload, buffers=[data[s : s + n] for s, n in zip(starts, sizes, strict=False)]
-    )
 
 
 def store(shelf: str, key: str, value: object) -> None:
     """Write an entry so that a reader sees all of it or none."""
     buffers: list[pickle.PickleBuffer] = []
-    payload = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    try:
+        payload = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    except Exception:  # Another package's back end may hold anything.
+        return
     arrays = [buffer.raw() for buffer in buffers]
     sizes = [len(array) for array in arrays]
     index = pickle.dumps((payload, sizes))
     *starts, total = _starts(_HEADER.size + len(index), sizes)
-    if total > _MOST_BYTES:
-        return
-    folder = directory() / shelf
+    path = directory() / shelf / (key + _ENTRY)
     with contextlib.suppress(OSError):
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".part")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(_HEADER.pack(hashlib.sha256(index).digest(), len(index), total) + index)
-                for start, array in zip((*starts, total), (*arrays, memoryview(b"")), strict=True):
-                    file.write(bytes(start - file.tell()))
-                    file.write(array)
-            os.replace(temporary, folder / key)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        path.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        # A cache must not be what fills a disk.
+        if total > min(MOST_BYTES, shutil.disk_usage(path.parent).free // 2):
+            return
+        with _replacing(path) as file:
+            file.write(bytes(_HEADER.size) + index)
+            checksum = 0
+            for start, array in zip((*starts, total), (*arrays, memoryview(b"")), strict=True):
+                for piece in (memoryview(bytes(start - file.tell())), array):
+                    file.write(piece)
+                    checksum = zlib.crc32(piece, checksum)
+            file.seek(0)
+            file.write(_HEADER.pack(_digest(key, index), len(index), total, checksum))
+            inode = os.fstat(file.fileno()).st_ino
+        if total >= _SEALED_BYTES and (status := path.stat()).st_ino == inode:
+            _seal(path, status)
 
 
-def prune(shelf: str, most_bytes: int = _MOST_BYTES) -> None:
+def prune(shelf: str, most_bytes: int = MOST_BYTES) -> None:
     """Delete a shelf's least recently used entries until it is within its bound."""
-    with contextlib.suppress(OSError):
-        entries = [(entry.stat(), entry) for entry in (directory() / shelf).iterdir()]
-        for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+    entries: defaultdict[str, list[tuple[Path, os.stat_result]]] = defaultdict(list)
+    for path, status in _files(directory() / shelf):
+        if path.suffix != _PART:
+            entries[path.stem].append((path, status))
+        elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            _delete(path)
+        else:
             most_bytes -= status.st_size
-            if most_bytes < 0:
-                entry.unlink(missing_ok=True)
+    for files in sorted(entries.values(), key=lambda files: -max(s.st_mtime for _, s in files)):
+        most_bytes -= sum(status.st_size for _, status in files)
+        for path, _ in files if most_bytes < 0 else ():
+            _delete(path)
+
+
+def usage() -> dict[str, Usage]:
+    """What each shelf holds."""
+    shelves = {folder.name: list(_files(folder)) for folder in sorted(directory().glob("*/"))}
+    return {
+        name: Usage(sum(p.suffix == _ENTRY for p, _ in files), sum(s.st_size for _, s in files))
+        for name, files in shelves.items()
+        if files
+    }
+
+
+def clear() -> None:
+    """Delete every entry. The folder is the user's choice, so other files in it stay."""
+    for shelf in usage():
+        for path, _ in _files(directory() / shelf):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (directory() / shelf).rmdir()
+
+
+def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """A shelf's files, which other processes may be deleting."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.iterdir()):
+            with contextlib.suppress(OSError):
+                if path.suffix in _SUFFIXES:
+                    yield path, path.stat()
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=_PART)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+        os.replace(temporary, path)
+    finally:
+        _delete(Path(temporary))
+
+
+def _contents(file: BinaryIO, size: int) -> memoryview:
+    if size >= _SEALED_BYTES:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    # A map holds a file descriptor, which many small engines would run out of.
+    block = allocate(size)
+    file.seek(0)
+    block[:] = np.frombuffer(file.read(), np.uint8)
+    return block.data.toreadonly()
+
+
+def _is_whole(path: Path, file: BinaryIO, status: os.stat_result, checksum: int) -> bool:
+    """Whether the rest of the file has this checksum. It also notes the use, for pruning."""
+    large, seal = status.st_size >= _SEALED_BYTES, path.with_suffix(_SEAL)
+    with contextlib.suppress(OSError):
+        os.utime(seal if large else path)
+    with contextlib.suppress(OSError):
+        if large and seal.read_bytes() == _stamp(status):
+            return True
+    found = 0
+    while piece := file.read(1 << 20):
+        found = zlib.crc32(piece, found)
+    if large and found == checksum:
+        _seal(path, status)
+    return found == checksum
+
+
+def _seal(path: Path, status: os.stat_result) -> None:
+    with contextlib.suppress(OSError), _replacing(path.with_suffix(_SEAL)) as file:
+        file.write(_stamp(status))
+
+
+def _stamp(status: os.stat_result) -> bytes:
+    """What changes with any write to a file, and with a restart, which may have lost writes."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    started = boot.read_text() if boot.exists() else None
+    return repr((status.st_ino, status.st_mtime_ns, status.st_ctime_ns, started)).encode()
+
+
+def _digest(key: str, index: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + index).digest()  # A renamed entry is no good either.
 
 
 def _starts(position: int, sizes: list[int]) -> list[int]:

@@ -20,6 +20,8 @@ COMMANDS = {
     "draw": "Draw a model, as SVG or for Graphviz.",
     "profile": "Time each step of a model.",
     "compare": "Find the first layer that departs from the reference.",
+    "devices": "List the back ends that work here.",
+    "cache": "Show or clear the cache of generated code.",
 }
 
 

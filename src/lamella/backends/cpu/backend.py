@@ -15,6 +15,7 @@ from lamella.backends.seam import Progress
 from lamella.backends.strided.fusion import elements_of
 from lamella.errors import BackendError
 from lamella.graph import Kind, Layer, Network
+from lamella.host import usable_cores
 from lamella.layers.reshaping import Reshaping
 from lamella.optimizer.decompose import can_decompose, decompose
 
@@ -71,6 +72,9 @@ class Cpu(Backend):
         schedule = Schedule(self.target, settings)
         lowered = CpuLowering(schedule).lower(network, fusion=settings.fusion)
         return CpuProgram(schedule, lowered.inputs, lowered.outputs, progress)
+
+    def devices(self) -> list[str]:
+        return [f"{self.target.architecture} with {self.target.name}, {usable_cores()} cores"]
 
     def fingerprint(self) -> str:
         return repr((self.target, llvm_version()))

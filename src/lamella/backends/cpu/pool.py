@@ -7,7 +7,6 @@ code, so they never hold the GIL and do not delay the interpreter's exit.
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from lamella.backends.cpu.threads import LINE, Lane, PoolWord, walker, worker
 from lamella.backends.memory import allocate
 
 _MOST_THREADS = 1024
-_Walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+_Walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_void_p)
 
 
 class Pool:
@@ -28,15 +27,16 @@ class Pool:
         self._code = [machine.load(assembler.assemble(make(target))) for make in (walker, worker)]
         self._words = allocate((PoolWord.LANES + _MOST_THREADS * LINE) * 8).view(np.uint64)
         self.address = self._words.ctypes.data
-        self.walk: Callable[[int, int, int, int], int] = _Walk(self._code[0].address)
+        self.walk: Callable[[int, int, int, int, int], int] = _Walk(self._code[0].address)
+        library, name = ("ucrtbase", "_time64") if sys.platform == "win32" else (None, "time")
+        self.clock = _address(ctypes.CDLL(library)[name])
         self.reset()
         # Workers may still be spinning in this code and memory while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def reset(self) -> None:
         """Start with no workers, as a forked child must."""
-        self._lock, self._words[:] = threading.Lock(), 0
-        self.threads = 1
+        self._words[:], self.threads = 0, 1
         system = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
         yield_core = system["SwitchToThread" if sys.platform == "win32" else "sched_yield"]
         self._words[PoolWord.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
@@ -49,8 +49,9 @@ class Pool:
         new_lock = _python_function("PyThread_allocate_lock", pointer)
         acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)
         start = _python_function("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        with self._lock:
+        with machine.lock:
             for number in range(self.threads, threads):
+                self.threads = number + 1  # First, so that Ctrl-C cannot leave two on one lane.
                 lane = self._words[PoolWord.LANES + number * LINE :]
                 lock = new_lock()
                 if not lock or not acquire(lock, 1):
@@ -71,11 +72,10 @@ def _address(function: Any) -> int:
 
 
 _pools: list[Pool] = []
-_creating = threading.Lock()
 
 
 def the_pool() -> Pool:
-    with _creating:
+    with machine.lock:
         if not _pools:
             _pools.append(Pool())
             if hasattr(os, "register_at_fork"):

@@ -54,8 +54,10 @@ class CpuProgram(Program):
 
         table: list[Size] = []
         scratch: Size = 0
+        self.starts: list[int] = []
         for step, code in zip(steps, kernels, strict=True):
             kernel = step.kernel
+            self.starts.append(len(table))
             threads, each = minimum(kernel.tasks, self.threads), kernel.scratch_bytes
             arguments = [numbers[x] if isinstance(x, Buffer) else x for x in kernel.arguments]
             table += [Entry.ARGUMENTS + len(arguments), numbers[code], kernel.tasks, threads, each]
@@ -166,9 +168,10 @@ class BoundCpuProgram(BoundProgram):
 
         count = len(program.steps)
         if times is None:
-            done = linked.pool.walk(
-                linked.pool.address, workspace.address, self.table_address, count
-            )
+            pool = linked.pool
+            done = pool.walk(pool.address, workspace.address, self.table_address, count, pool.clock)
+            if done < count:
+                done = self._resume(workspace, done)
         else:
             done = self._run_timed(workspace, times)
         if done < count:
@@ -176,16 +179,26 @@ class BoundCpuProgram(BoundProgram):
         linked.idle.append(workspace)
         return outputs
 
+    def _resume(self, workspace: _Workspace, done: int) -> int:
+        """Finish a walk that came back only to let Python handle signals."""
+        pool, count = self.program.linked.pool, len(self.program.steps)
+        while done < count and not workspace.status[0]:
+            entry = self._entry(done)
+            done += pool.walk(pool.address, workspace.address, entry, count - done, pool.clock)
+        return done
+
+    def _entry(self, step: int) -> int:
+        return self.table_address + self.program.starts[step] * self.table.itemsize
+
     def _run_timed(self, workspace: _Workspace, times: list[StepTime]) -> int:
-        program, pool, position = self.program, self.program.linked.pool, 0
+        program, pool = self.program, self.program.linked.pool
         operations = program.operations.values(self.variables)
         for done, step in enumerate(program.steps):
-            entry = self.table_address + position * self.table.itemsize
+            entry = self._entry(done)
             start = time.perf_counter()
-            if not pool.walk(pool.address, workspace.address, entry, 1):
+            if not pool.walk(pool.address, workspace.address, entry, 1, 0):
                 return done
             times.append(StepTime(step, time.perf_counter() - start, operations[done]))
-            position += int(self.table[position + Entry.LENGTH])
         return len(program.steps)
 
 

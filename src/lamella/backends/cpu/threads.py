@@ -73,13 +73,18 @@ _SPINS_BEFORE_YIELD = 1 << 10
 
 
 def walker(target: Target) -> Function:
-    """`walk(pool, addresses, table, steps)` returns how many steps it ran without a failure."""
-    code = Function(target, (ADDRESS, ADDRESS, ADDRESS, I64), "i64")
+    """`walk(pool, addresses, table, steps, clock)` returns how many steps it ran without failure.
+
+    `clock` is null or C's `time`. When that ticks, the walk ends early, so that Python gets to
+    handle Ctrl-C about once a second.
+    """
+    code = Function(target, (ADDRESS, ADDRESS, ADDRESS, I64, I64), "i64")
     pool, table = (Pointer(code.parameters[n], I64) for n in (0, 2))
     addresses = Pointer(code.parameters[1], ADDRESS)
     status = Atomic((addresses + Address.STATUS).follow(I64))
     mode = flush_denormals(code)
     done, position, owner = code.variable(0), code.variable(0), code.variable(0)
+    started = _read_clock(code, code.parameters[4])
     for leave in code.forever():
         leave.unless(done.value < code.parameters[3])
         entry = table + position.value
@@ -100,6 +105,7 @@ def walker(target: Target) -> Function:
         leave.unless(status.load().equals(0))
         position.value += (entry + Entry.LENGTH).load()
         done.value += 1
+        leave.unless(_read_clock(code, code.parameters[4]).equals(started))
     for _ in code.when(owner.value.differs(0)):
         Atomic(pool + PoolWord.OWNED).store(0)
     set_float_mode(code, mode)
@@ -133,6 +139,14 @@ def worker(target: Target) -> Function:
                 code.call((pool + PoolWord.ACQUIRE).follow(I8).address, lock, code.constant(1, I32))
         _take_tasks(code, pool, number, _fields(own.load())[0])
     return code
+
+
+def _read_clock(code: Function, clock: Value) -> Value:
+    seconds = code.variable(0)
+    for _ in code.when(clock.differs(0)):
+        function = code.value(f"inttoptr {clock} to ptr", ADDRESS)
+        seconds.value = code.value(code.call_text(function, "i64", [code.integer(0)]), I64)
+    return seconds.value
 
 
 def _run_together(

@@ -21,6 +21,7 @@ from lamella.backends.seam import (
 )
 from lamella.errors import ModelError
 from lamella.graph import Kind, Layer, Network, is_terminal, run_layer
+from lamella.graph.evaluate import read_only
 from lamella.sizes import Replay
 
 
@@ -33,6 +34,9 @@ class Reference(Backend):
 
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
         return ReferenceProgram(network)
+
+    def devices(self) -> list[str]:
+        return [f"NumPy {np.__version__}"]
 
     def fingerprint(self) -> str:
         return self.name
@@ -100,7 +104,7 @@ class _BoundReference(BoundProgram):
         seconds = []
         for layer, reads, writes, frees in program.calls:
             start = time.perf_counter()
-            results = run_layer(layer, [_read_only(values[number]) for number in reads])
+            results = run_layer(layer, [read_only(values[number]) for number in reads])
             seconds.append(time.perf_counter() - start)
             self._check(layer, writes, results)
             values.update(zip(writes, results, strict=True))
@@ -123,10 +127,3 @@ class _BoundReference(BoundProgram):
                 raise ModelError(
                     f"{layer.label} gave {got}, but its shape rule says {dtype}{list(shape)}"
                 )
-
-
-def _read_only(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.flags.writeable:
-        value = value.view()
-        value.flags.writeable = False
-    return value

@@ -1,6 +1,8 @@
 """From the text of a module to machine code, by way of the cache."""
 
+import contextlib
 import functools
+import os
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -15,7 +17,9 @@ _SHELF_BYTES = 256 << 20
 # The loader reserves memory by section, and forgets the table through which code calls the C
 # library. This unused data makes it reserve a page, which the table then fits into.
 _ROOM = "\n@room = internal global [8 x i8] zeroinitializer"
-_lock = threading.RLock()
+lock = threading.RLock()  # For all use of LLVM, and of the pool's records. A fork waits for it.
+_library_locks: list[Any] = []  # llvmlite's own, which freeing any of its objects takes.
+_held_for_fork = contextlib.ExitStack()
 
 
 class ObjectCode(NamedTuple):
@@ -43,7 +47,7 @@ _loaded: weakref.WeakValueDictionary[str, LoadedCode] = weakref.WeakValueDiction
 
 
 def load(code: ObjectCode) -> LoadedCode:
-    with _lock:
+    with lock:
         return _loaded.get(code.name) or _loaded.setdefault(code.name, LoadedCode(code))
 
 
@@ -74,7 +78,7 @@ class Assembler:
 
 def assembly(function: Function) -> str:
     """A function's instructions as text, for reading."""
-    with _lock:
+    with lock:
         machine = _machine(function.target)
         return str(machine.emit_assembly(_optimised(function.module("kernel"), machine)))
 
@@ -84,7 +88,7 @@ def llvm_version() -> tuple[int, ...]:
 
 
 def _compile(text: str, target: Target) -> bytes:
-    with _lock:
+    with lock:
         machine = _machine(target)
         return bytes(machine.emit_object(_optimised(text, machine)))
 
@@ -117,4 +121,23 @@ def _llvm() -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    _library_locks.append(binding.ffi.lib._lock)
     return binding
+
+
+def _before_fork() -> None:
+    """A child must not inherit a lock whose holder stayed behind, nor LLVM in mid-call."""
+    lock.acquire()
+    for each in _library_locks:
+        _held_for_fork.enter_context(each)
+
+
+def _after_fork() -> None:
+    _held_for_fork.close()
+    lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -1,0 +1,36 @@
+"""`lamella cache`: show or clear the stored machine code and programs."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from lamella.backends import cache as shelves
+from lamella.cli.display import plain, print_table
+
+
+class Action(StrEnum):
+    SHOW = "show"
+    CLEAR = "clear"
+
+
+def cache(
+    action: Annotated[Action, typer.Argument(help="What to do.")] = Action.SHOW,
+    clear: Annotated[bool, typer.Option("--clear", help="The same as the action clear.")] = False,
+) -> None:
+    """Show where the cache is and what it holds, or clear it. Clearing is always safe."""
+    folder, usage = plain(str(shelves.directory())), shelves.usage()
+    if clear or action == Action.CLEAR:
+        shelves.clear()
+        entries, size = sum(x.entries for x in usage.values()), sum(x.size for x in usage.values())
+        print(f"Cleared {folder}: {entries} entries, {_megabytes(size)}")
+    elif not usage:
+        print(f"The cache in {folder} is empty")
+    else:
+        print(f"The cache in {folder} holds:")
+        rows = [(name, str(x.entries), _megabytes(x.size)) for name, x in usage.items()]
+        print_table([("kind", "entries", "size"), *rows], "<>>")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
