@@ -11,7 +11,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
-long WALK(long *pool, void **addresses, long *table, long steps);
+long WALK(long *pool, void **addresses, long *table, long steps, void *clock);
 void *WORK(void *lane);
 
 static long pool[POOL_LANES + 2 * LINE];
@@ -43,7 +43,7 @@ int main(void) {
     lane[LANE_LOCK] = (long)&lock;
     if (pthread_create(&thread, 0, WORK, lane)) return 3;
 
-    if (WALK(pool, addresses, table, STEPS) != STEPS) return 4;
+    if (WALK(pool, addresses, table, STEPS, 0) != STEPS) return 4;
     for (size_t n = 0; n < COUNT(sizes); n++) fwrite(addresses[n], 1, sizes[n], stdout);
     return 0;
 }
