@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lamella import limits
 from lamella.errors import InputError, ModelError, UnsupportedError
 from lamella.graph import custom
 from lamella.graph.blobs import placed_blobs
@@ -13,6 +14,7 @@ from lamella.graph.description import Array, TensorDescription, element_type
 from lamella.graph.layer import Layer, OutputSlot
 from lamella.graph.network import Network, arity_fault, with_blobs
 from lamella.graph.terminals import Input, Output
+from lamella.sizes import hint
 
 Call: TypeAlias = Callable[[Network, Sequence[Any]], list[Any]]
 
@@ -35,16 +37,46 @@ class ControlFlow(Layer):
         return self.execute(inputs, evaluate)
 
 
+class Routing(ControlFlow):
+    """A layer that only hands inputs on. Planning settles it, and so no back end ever runs one.
+
+    A dead tensor is None. Any other layer that reads one does not run, and its outputs are dead.
+    """
+
+    joins = False  # Whether it runs on the inputs that are alive, while there is one.
+
+    def route(self, inputs: Sequence[TensorDescription]) -> list[int | None]:
+        """For each output, the input that it is, or None if it is dead."""
+        raise NotImplementedError
+
+    def execute(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        alive = [x for x in inputs if x is not None or not self.joins]
+        routes = self.route([TensorDescription.of(x) for x in alive]) if alive else [None]
+        return [None if index is None else alive[index] for index in routes]
+
+
+def is_dead(layer: Layer, dead_inputs: Sequence[bool]) -> bool:
+    joins = isinstance(layer, Routing) and layer.joins
+    return all(dead_inputs) if joins else any(dead_inputs)
+
+
 def evaluate(network: Network, inputs: Sequence[Any]) -> list[Any]:
     """The network's outputs, given its inputs in order."""
     values = {edge.outputs[0]: x for edge, x in zip(network.inputs, inputs, strict=True)}
     unread: dict[OutputSlot, int] = {}
+    dead: set[OutputSlot] = set()
     for layer in network.ordered():
         if isinstance(layer, Input | Output):
             continue
         arguments = [read_only(values[source]) for source in layer.sources]
-        describe_layer(layer, [TensorDescription.of(argument) for argument in arguments])
-        values.update(zip(layer.outputs, run_layer(layer, arguments), strict=True))
+        results: list[Any] = [None] * len(layer.outputs)
+        skipped = bool(dead) and is_dead(layer, [source in dead for source in layer.sources])
+        if not skipped:
+            describe_layer(layer, [TensorDescription.of(argument) for argument in arguments])
+            results = run_layer(layer, arguments)
+        values.update(zip(layer.outputs, results, strict=True))
+        if skipped or isinstance(layer, Routing):
+            dead.update(slot for slot in layer.outputs if values[slot] is None)
         for source in layer.sources:
             unread[source] = unread.get(source, source.reader_count) - 1
             if not unread[source]:
@@ -56,6 +88,8 @@ def describe_layer(layer: Layer, inputs: Sequence[TensorDescription]) -> list[Te
     """Apply a layer's shape rule. An error names the layer and what it was given."""
     try:
         outputs = custom.describe(layer, inputs) if layer.custom else layer.describe(inputs)
+        for output in outputs:
+            limits.current().check_tensor(list(map(hint, output.shape)), output.dtype.itemsize)
     except (ModelError, InputError, UnsupportedError) as error:
         given = ", ".join(map(str, inputs))
         message = f"{layer.label} cannot take {given or 'its form'}: {error}{_wiring(layer)}"

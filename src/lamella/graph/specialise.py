@@ -5,17 +5,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lamella import limits
 from lamella.errors import InputError, ModelError
 from lamella.graph import custom
 from lamella.graph.description import Array, Kind, TensorDescription, ValueNeeded
-from lamella.graph.evaluate import ControlFlow, blamed_on, describe_layer, run_layer
+from lamella.graph.evaluate import (
+    ControlFlow,
+    Routing,
+    blamed_on,
+    describe_layer,
+    is_dead,
+    run_layer,
+)
 from lamella.graph.layer import Layer, OutputSlot
 from lamella.graph.network import Network
-from lamella.graph.terminals import Constant, Input, Output, SizeConstant
+from lamella.graph.terminals import Constant, Dead, Input, Output, SizeConstant
 from lamella.sizes import Size, Trace, Traced, hint, product, unifier
 
 SHORT = 64  # Elements in the longest tensor that is followed as sizes.
 _MOST_GROWTH = 1 << 16  # Elements by which folding may enlarge a model, per layer.
+_CHEAP = 8 * SHORT  # Bytes or operations that are folded whatever the limit, as sizes must be.
 
 
 @dataclass
@@ -51,7 +60,7 @@ def describe_tensors(
     network: Network, inputs: Sequence[TensorDescription], trace: Trace
 ) -> dict[OutputSlot, TensorDescription]:
     """The description of each of a network's own tensors."""
-    walk = _Walk(trace, finalize=False)
+    walk = _Walk(trace, planning=False)
     given = [walk.add_input(*entry) for entry in zip(network.inputs, inputs, strict=True)]
     copies = walk.copy(network, given)
     return {slot: x.description or TensorDescription.unknown() for slot, x in copies.items()}
@@ -76,16 +85,23 @@ def fold(
     if len(known) < len(inputs):
         fixed = all(_is_short(x) and x.dtype.kind in "iub" for x in outputs)
         return layer.fold_sizes(inputs) if fixed else None
-    growth = sum(hint(product(x.shape)) for x in outputs) - sum(x.size for x in known)
-    if growth > _MOST_GROWTH or isinstance(layer, ControlFlow):
+    # An input counts once, or each join of a constant to itself would double it for nothing.
+    held = sum({id(x): x.size for x in known}.values())
+    sizes = [hint(product(x.shape)) for x in outputs]
+    if sum(sizes) - held > _MOST_GROWTH or isinstance(layer, ControlFlow):
+        return None
+    made = sum(size * x.dtype.itemsize for size, x in zip(sizes, outputs, strict=True))
+    cost = max(made, hint(layer.operations(inputs, outputs)))
+    if cost > _CHEAP and not limits.current().affords("folded_bytes", cost):
         return None
     values = run_layer(layer, [x.constant() for x in inputs])
     return values if all(isinstance(value, np.ndarray) for value in values) else None
 
 
 class _Walk:
-    def __init__(self, trace: Trace, *, finalize: bool = True) -> None:
-        self.trace, self.finalize = trace, finalize
+    def __init__(self, trace: Trace, *, planning: bool = True) -> None:
+        self.trace, self.planning = trace, planning
+        self.dead: OutputSlot | None = None
         self.result = Specialised(Network(), set(), set())
         self.inputs: list[OutputSlot] = []
         # For each short tensor that would be known if some inputs' values were: those inputs.
@@ -115,6 +131,10 @@ class _Walk:
         return tensors
 
     def _add(self, layer: Layer, sources: list[OutputSlot]) -> list[OutputSlot]:
+        if self.dead is not None and self.dead in sources:
+            if is_dead(layer, [source is self.dead for source in sources]):
+                return [self.dead] * len(layer.outputs)
+            sources = [source for source in sources if source is not self.dead]
         inputs = [source.description for source in sources]
         ready = [x for x in inputs if x is not None and x.kind != Kind.UNKNOWN]
         if len(ready) < len(inputs):
@@ -138,6 +158,8 @@ class _Walk:
                 raise
             raise InputError(f"the input sizes do not fit the model: {error}") from None
 
+        if isinstance(layer, Routing) and self.planning:
+            return self._route(layer, sources)
         plainer = layer.settle(ready)
         if plainer is not None:
             plainer.name, plainer.origins = layer.name, layer.origins
@@ -150,7 +172,7 @@ class _Walk:
             return list(map(self._add_known, values, outputs, layer.outputs))
         twin = self.result.network.add_clone(layer, sources)
         slots = twin.outputs
-        if twin.custom and self.finalize:
+        if twin.custom and self.planning:
             with blamed_on(twin):
                 custom.finalize(twin, ready)
         unknown = [source for source in sources if source.described.value is None]
@@ -159,6 +181,17 @@ class _Walk:
             if _is_short(description) and all(source in self.roots for source in unknown):
                 self.roots[slot] = frozenset().union(*(self.roots[source] for source in unknown))
         return slots
+
+    def _route(self, layer: Routing, sources: list[OutputSlot]) -> list[OutputSlot]:
+        try:
+            routes = layer.route([source.described for source in sources])
+        except ValueNeeded as needed:
+            self._want(sources, needed)
+            return self._defer(layer, sources)
+        if self.dead is None:
+            self.dead = self.result.network.add(Dead()).outputs[0]
+            self.dead.description = TensorDescription.of(None)
+        return [self.dead if index is None else sources[index] for index in routes]
 
     def _add_known(self, value: Array, like: TensorDescription, old: OutputSlot) -> OutputSlot:
         value = np.asarray(value)

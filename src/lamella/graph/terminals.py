@@ -103,6 +103,18 @@ class SizeConstant(Layer):
         raise ModelError("a SizeConstant has a value only in a plan that is bound to input sizes")
 
 
+class Dead(Layer):
+    """Stands, in a plan, for the tensors on the paths that no Switch took."""
+
+    arity = (0, 0)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        return [TensorDescription.of(None)]
+
+    def forward(self, inputs: Sequence[Array]) -> list[Any]:
+        return [None]
+
+
 def is_terminal(layer: Layer) -> bool:
     """Whether a layer only holds or passes on a tensor, and so needs no back end."""
     return isinstance(layer, Input | Output | Constant | SizeConstant)

@@ -3,6 +3,7 @@
 from lamella.graph import Constant, Input, Output
 from lamella.layers.activation import Activation, ActivationKind
 from lamella.layers.attention import Attention, Causality
+from lamella.layers.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from lamella.layers.cast import BitCast, Cast, CastLike, Widen
 from lamella.layers.containers import (
     ConcatFromSequence,
@@ -12,9 +13,12 @@ from lamella.layers.containers import (
 )
 from lamella.layers.control import If, Loop, SequenceMap
 from lamella.layers.convolution import Convolution
+from lamella.layers.debug import Debug
 from lamella.layers.detection import DetectionPostProcess
 from lamella.layers.determinant import Determinant
+from lamella.layers.dla import check_dla
 from lamella.layers.elementwise import Elementwise, Formula, Operation
+from lamella.layers.fake_quantization import FakeQuantization
 from lamella.layers.generate import Range, Shape
 from lamella.layers.image_decoder import ImageDecoder
 from lamella.layers.indexing import (
@@ -25,6 +29,7 @@ from lamella.layers.indexing import (
     ScatterMode,
     ScatterReduction,
 )
+from lamella.layers.integer_lstm import add_quantized_lstm
 from lamella.layers.interpolation import Interpolation
 from lamella.layers.joining import Concat, Split
 from lamella.layers.linear_attention import LinearAttention
@@ -52,6 +57,7 @@ from lamella.layers.regions import RoiAlign, RoiPooling
 from lamella.layers.relabel import Relabel
 from lamella.layers.reshaping import Flatten, Identity, Reshape, Reshaping, Squeeze, Unsqueeze
 from lamella.layers.resize import Resize
+from lamella.layers.routing import Merge, Switch
 from lamella.layers.sampling import DeformableConvolution, GridSample
 from lamella.layers.selection import NonMaxSuppression, NonZero, Unique
 from lamella.layers.signal import Fourier, MelWeights
@@ -75,6 +81,7 @@ __all__ = [
     "ArgExtreme",
     "Attention",
     "BatchNormalization",
+    "BatchToSpace",
     "BitCast",
     "Cast",
     "CastLike",
@@ -85,12 +92,15 @@ __all__ = [
     "Constant",
     "Convolution",
     "Cumulative",
+    "Debug",
     "DeformableConvolution",
+    "DepthToSpace",
     "Dequantize",
     "DetectionPostProcess",
     "Determinant",
     "Elementwise",
     "Expand",
+    "FakeQuantization",
     "Flatten",
     "Formula",
     "Fourier",
@@ -112,6 +122,7 @@ __all__ = [
     "Loop",
     "MatMul",
     "MelWeights",
+    "Merge",
     "Multinomial",
     "NGramCount",
     "NonMaxSuppression",
@@ -152,6 +163,8 @@ __all__ = [
     "Shape",
     "Slice",
     "Softmax",
+    "SpaceToBatch",
+    "SpaceToDepth",
     "Split",
     "SplitToSequence",
     "Squeeze",
@@ -159,6 +172,7 @@ __all__ = [
     "StringConcat",
     "StringNormalizer",
     "StringSplit",
+    "Switch",
     "Tile",
     "TopK",
     "Transpose",
@@ -168,4 +182,6 @@ __all__ = [
     "Unpack",
     "Unsqueeze",
     "Widen",
+    "add_quantized_lstm",
+    "check_dla",
 ]

@@ -48,6 +48,7 @@ class Attention(Layer):
     zero_masked_rows: bool = False
 
     arity = (3, 4)
+    input_labels = ("query", "key", "value", "mask")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         q, k, v, *mask = inputs

@@ -21,6 +21,7 @@ class Convolution(Windowed):
     groups: int = 1
 
     arity = (2, 3)
+    input_labels = ("data", "weights", "bias")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         x, weights, *bias = inputs

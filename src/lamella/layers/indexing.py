@@ -26,6 +26,7 @@ class Gather(Rearranging):
     axis: int = 0
 
     arity = (2, 2)
+    input_labels = ("data", "indices")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         (x, indices), dtype = inputs, _data_type(inputs)
@@ -62,6 +63,7 @@ class GatherElements(Rearranging):
     axis: int = 0
 
     arity = (2, 2)
+    input_labels = ("data", "indices")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         (x, indices), dtype = inputs, _data_type(inputs)
@@ -94,6 +96,7 @@ class GatherND(Rearranging):
     batch_axes: int = 0
 
     arity = (2, 2)
+    input_labels = ("data", "indices")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         (x, indices), dtype = inputs, _data_type(inputs)
@@ -154,10 +157,16 @@ class Scatter(Layer):
     reduction: ScatterReduction = ScatterReduction.NONE
 
     arity = (3, 3)
+    input_labels = ("data", "indices", "updates")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         x, indices, updates = inputs
         _data_type(inputs)
+        require(x.rank > 0, "the data must have at least one axis")
+        require(
+            indices.dtype in (np.int32, np.int64),
+            f"the indices must be int32 or int64, but are {indices.dtype}; add a Cast",
+        )
         dtype = common_type([x, updates], {"none": "fibs", "mean": "fi"}.get(self.reduction, "fib"))
         if self.mode == ScatterMode.ELEMENT:
             _require_within(indices.shape, x.shape, self.axis)

@@ -15,6 +15,7 @@ class MatMul(Layer):
     """`a @ b` by NumPy's rules, plus an optional third input: a bias with one value a column."""
 
     arity = (2, 3)
+    input_labels = ("data", "weights", "bias")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         a, b, *bias = inputs

@@ -69,6 +69,7 @@ class Slice(Rearranging):
     """
 
     arity = (3, 5)
+    input_labels = ("data", "starts", "ends", "axes", "steps")
 
     def spans(self, inputs: Sequence[TensorDescription]) -> list[Span]:
         """What is kept of each axis."""

@@ -42,6 +42,7 @@ class Normalization(Layer):
     epsilon: float = 1e-5
 
     arity = (1, 3)
+    input_labels = ("data", "scale", "bias")
 
     def reduced_axes(self, rank: int) -> tuple[int, ...]:
         """The axes that the statistics run over, counted from the front and in order."""
@@ -94,6 +95,7 @@ class BatchNormalization(Layer):
     layout: Layout = Layout.NCHW
 
     arity = (5, 5)
+    input_labels = ("data", "scale", "bias", "mean", "variance")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         dtype, x = _float_type(inputs), inputs[0]
@@ -136,6 +138,7 @@ class _GroupedChannels(Layer):
     layout: Layout
 
     arity = (3, 3)
+    input_labels = ("data", "scale", "bias")
 
     def group_size(self, channels: Size) -> Size:
         raise NotImplementedError

@@ -34,6 +34,7 @@ class Pad(Rearranging):
     mode: PadMode = PadMode.CONSTANT
 
     arity = (2, 4)
+    input_labels = ("data", "pads", "value", "axes")
 
     def holds_data(self, index: int) -> bool:
         return index in (0, 2)

@@ -39,7 +39,7 @@ class Pooling(Windowed):
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         dtype = common_type(inputs, "fi" if self.kind == PoolingKind.MAX else "f")
-        require(0 <= self.blend_factor <= 1, f"blend_factor {self.blend_factor} is not in [0, 1]")
+        require(0 <= self.average_share <= 1, f"blend_factor {self.blend_factor} is not in [0, 1]")
         spatial = [axis.output for axis in self.geometry(inputs[0].shape, self.window)]
         batch, channels, _ = self.layout.separate(inputs[0].shape)
         return [TensorDescription(self.layout.arrange(batch, channels, spatial), dtype)]
@@ -53,7 +53,7 @@ class Pooling(Windowed):
     @property
     def average_share(self) -> float:
         shares = {PoolingKind.MAX: 0.0, PoolingKind.AVERAGE: 1.0}
-        return shares.get(self.kind, float(self.blend_factor))
+        return shares[self.kind] if self.kind in shares else float(self.blend_factor)
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         x = inputs[0].astype(working_type(inputs[0].dtype), copy=False)

@@ -78,6 +78,8 @@ class TopK(Layer):
     largest: bool = True
 
     arity = (2, 2)
+    input_labels = ("data", "k")
+    output_labels = ("values", "indices")
 
     @property
     def output_count(self) -> int:

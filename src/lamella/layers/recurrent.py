@@ -94,6 +94,8 @@ class Recurrent(Layer):
     peepholes: bool = False  # LSTM: the gates also see the cell state.
 
     arity = (5, 8)
+    input_labels = ("data", "weights", "recurrence", "bias")
+    output_labels = ("sequence", "hidden", "cell")
 
     @property
     def output_count(self) -> int:

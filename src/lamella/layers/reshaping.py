@@ -55,6 +55,7 @@ class Reshape(Reshaping):
     allow_zero: bool = False
 
     arity = (2, 2)
+    input_labels = ("data", "shape")
 
     def output_shape(self, inputs: Sequence[TensorDescription]) -> Shape:
         old, asked = inputs[0].shape, vector_of(inputs[1], "the shape")

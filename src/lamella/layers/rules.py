@@ -43,6 +43,7 @@ def working_type(dtype: DType) -> DType:
 
 
 def positive_axis(axis: int, rank: int) -> int:
+    require(isinstance(axis, int | np.integer), f"an axis must be a whole number, but is {axis!r}")
     require(-rank <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
     return axis % rank
 

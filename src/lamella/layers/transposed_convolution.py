@@ -25,6 +25,7 @@ class TransposedConvolution(Windowed):
     output_shape: Sequence[int] | None = None
 
     arity = (2, 3)
+    input_labels = ("data", "weights", "bias")
 
     def geometry(self, shape: Shape, window: PerAxis) -> list[WindowAxis]:
         """Here tap `t` of input `i` adds to output `i * stride - pre + t * dilation`.

@@ -70,6 +70,15 @@ class Windowed(Layer):
     padding_mode: PaddingMode = PaddingMode.EXPLICIT_ROUND_DOWN
     layout: Layout = Layout.NCHW
 
+    @property
+    def padding(self) -> PerAxis:
+        """Symmetric padding: assigning it sets both sides, and it reads as the pre-padding."""
+        return self.pre_padding
+
+    @padding.setter
+    def padding(self, padding: PerAxis) -> None:
+        self.pre_padding = self.post_padding = padding
+
     def channels_last(self, rank: int) -> list[int]:
         """The data's axes as batch, space and channels."""
         batch, channels, spatial = self.layout.separate(range(rank))

@@ -7,6 +7,7 @@ from lamella.optimizer.activations import recognise_gelu, recognise_silu
 from lamella.optimizer.attention import recognise_attention
 from lamella.optimizer.constants import fold_constants
 from lamella.optimizer.duplicates import merge_duplicates
+from lamella.optimizer.hooks import attach_following, detach_all
 from lamella.optimizer.movement import merge_reshapes, merge_transposes, unflatten_rows
 from lamella.optimizer.no_ops import remove_neutral_operand, remove_no_op
 from lamella.optimizer.norms import (
@@ -15,6 +16,12 @@ from lamella.optimizer.norms import (
     recognise_normalization,
 )
 from lamella.optimizer.padding import fold_padding
+from lamella.optimizer.permutes import (
+    hoist_transpose,
+    recognise_depth_to_space,
+    transpose_as_reshape,
+)
+from lamella.optimizer.pinning import fenced
 from lamella.optimizer.rewrite import Rewriter
 from lamella.optimizer.scales import fold_scale_after, fold_scale_before, lower_batch_normalization
 from lamella.optimizer.siblings import merge_siblings
@@ -26,18 +33,27 @@ def optimize(network: Network, *, fusion: bool = True) -> None:
     """Simplify a network in place and, with `fusion`, merge layers into fewer and larger ones.
 
     Either every tensor has a description or none has. Rewrites that need shapes wait for them,
-    and none records a guard on a size. The bodies of control flow are left as they are.
+    and none records a guard on a size. The bodies of control flow are left as they are, and
+    layers that are pinned to different back ends stay apart.
     """
     rewriter = Rewriter(network)
     network.remove_unused()
+    if not fusion:
+        detach_all(network)
     # Rewrites test what they compute for overflow and NaN themselves.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), fenced(network):
         _simplify(rewriter)
         if fusion:
             before = rewriter.applied
             _fuse(rewriter)
             if rewriter.applied > before:
                 _simplify(rewriter)
+        # These come last, because the patterns above look for transposes where exporters put them.
+        before = rewriter.applied
+        rewriter.sweep(recognise_depth_to_space, hoist_transpose)
+        rewriter.sweep(transpose_as_reshape)
+        if rewriter.applied > before:
+            _simplify(rewriter)
 
 
 def _simplify(rewriter: Rewriter) -> None:
@@ -61,4 +77,5 @@ def _fuse(rewriter: Rewriter) -> None:
     # A scale between two contractions goes to the first, which can take its shift in any case.
     rewriter.sweep(fold_scale_after)
     rewriter.sweep(fold_scale_before)
+    rewriter.sweep(attach_following)
     rewriter.sweep(lower_batch_normalization, merge_siblings)

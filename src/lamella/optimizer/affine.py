@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lamella.graph import Array, DType, Layer, OutputSlot, constant_value
+from lamella.graph import Array, DType, Layer, OutputSlot, constant_value, custom
+from lamella.graph.evaluate import blamed_on
 from lamella.layers import Activation, BatchNormalization, Elementwise, Layout
 from lamella.optimizer.matching import sole_reader
 from lamella.optimizer.ranks import Rank
@@ -57,13 +58,32 @@ def as_affine(layer: Layer, x: OutputSlot, channels: Channels) -> Affine | None:
     if len(layer.outputs) != 1:
         return None
     step = None
-    if isinstance(layer, BatchNormalization) and layer.sources[0] is x:
+    if layer.custom:
+        step = _declared(layer, x, channels)
+    elif isinstance(layer, BatchNormalization) and layer.sources[0] is x:
         step = _batch_normalization(layer, channels)
     elif isinstance(layer, Elementwise):
         step = _arithmetic(layer, x, channels)
     elif isinstance(layer, Activation) and layer.kind == "linear":
         step = Affine.of(channels, 1 if layer.alpha is None else layer.alpha, layer.beta or 0)
     return step if step is not None and np.isfinite(step).all() else None
+
+
+def _declared(layer: Layer, x: OutputSlot, channels: Channels) -> Affine | None:
+    """What a user's layer says of itself. Its vectors run along axis 1."""
+    first, *others = layer.sources
+    if first is not x or layer.attached or any(constant_value(s) is None for s in others):
+        return None
+    with blamed_on(layer), custom.users_code("scale_shift"):
+        pair = layer.scale_shift()
+        if pair is None:
+            return None
+        scale, shift = (np.asarray(part, np.float64).ravel() for part in pair)
+    aligned = channels.rank == Rank(channels.trailing + 2, True)
+    fits = all(
+        part.size == 1 or (aligned and part.size == channels.size) for part in (scale, shift)
+    )
+    return Affine.of(channels, scale, shift) if fits else None
 
 
 def _batch_normalization(layer: BatchNormalization, channels: Channels) -> Affine | None:

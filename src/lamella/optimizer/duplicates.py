@@ -21,7 +21,8 @@ def merge_duplicates(rewriter: Rewriter) -> None:
         if isinstance(layer, Constant):
             first = _first_equal_constant(layer, seen)
         else:
-            first = seen.setdefault((type(layer), _key(vars(layer)), *layer.sources), layer)
+            kind = (type(layer), layer.type, layer.backend, len(layer.outputs), layer.attached)
+            first = seen.setdefault((kind, _key(vars(layer)), *layer.sources), layer)
         if first is not layer:
             for old, new in zip(layer.outputs, first.outputs, strict=True):
                 old.redirect(new)
