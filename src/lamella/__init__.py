@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         unregister_layer,
     )
     from lamella.limits import Limits
+    from lamella.quantization import quantize
     from lamella.runtime import Engine, compile
 
 # The module that defines each name. A name that is a module itself needs no entry.
@@ -37,6 +38,7 @@ _HOMES = {
     "draw": "analysis",
     "inspect": "analysis",
     "load": "formats",
+    "quantize": "quantization",
     "save": "formats",
     "profile": "analysis",
     "register_layer": "graph",
@@ -63,6 +65,7 @@ __all__ = [
     "layers",
     "load",
     "profile",
+    "quantize",
     "register_layer",
     "save",
     "unregister_layer",

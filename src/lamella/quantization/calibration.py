@@ -1,0 +1,107 @@
+"""Finding the range of each tensor from samples, in one pass and in fixed memory."""
+
+import math
+import operator
+from collections.abc import Collection
+from enum import StrEnum, auto
+
+import numpy as np
+
+from lamella.backends.seam import Progress
+from lamella.errors import InputError
+from lamella.graph import Array, Network, OutputSlot
+from lamella.quantization.samples import Samples, blamed_on, stream
+from lamella.runtime import Engine, compile
+
+_HALF = 1 << 15  # The bins of one sign.
+
+
+class Calibration(StrEnum):
+    MINMAX = auto()
+    PERCENTILE = auto()
+
+
+class Extremes:
+    """The least and the greatest value seen."""
+
+    def __init__(self) -> None:
+        self.low, self.high = math.inf, -math.inf
+
+    def add(self, x: Array) -> None:
+        self.low = float(np.minimum(self.low, x.min()))
+        self.high = float(np.maximum(self.high, x.max()))
+
+    def range(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
+class Percentiles(Extremes):
+    """The values that a share of all values lies above, and that the same share lies below.
+
+    The upper 16 bits of a float32 are its bin. Each bin is then under 1% of its values wide, so
+    however far out an outlier is, it takes no resolution from the rest.
+    """
+
+    def __init__(self, percentile: float) -> None:
+        super().__init__()
+        self._outside = 1 - percentile / 100
+        self._counts = np.zeros(2 * _HALF, np.int64)
+
+    def add(self, x: Array) -> None:
+        super().add(x)
+        self._counts += np.bincount(x.ravel().view(np.uint32) >> 16, minlength=2 * _HALF)
+
+    def range(self) -> tuple[float, float]:
+        # Zeros are always exact. Were they counted, a sparse tensor would be nothing but outliers.
+        spare = int((self._counts.sum() - self._counts[[0, _HALF]].sum()) * self._outside)
+        above, below = (_bound(half, spare) for half in np.split(self._counts, 2))
+        return max(-below, self.low), min(above, self.high)
+
+
+def _bound(counts: Array, spare: int) -> float:
+    """The magnitude that at most `spare` values pass."""
+    end = _HALF - np.searchsorted(np.cumsum(counts[::-1]), spare, side="right")
+    return float(np.array(end << 16, np.uint32).view(np.float32))
+
+
+def observing(network: Network, tensors: Collection[OutputSlot], threads: int | None) -> Engine:
+    """An engine whose outputs are these tensors of a network, in their order."""
+    twin = network.copy()
+    copies = dict(zip(network.layers, twin.layers, strict=True))
+    for output in twin.outputs:
+        twin.remove(output)
+    for index, tensor in enumerate(tensors):
+        twin.add_output(str(index), copies[tensor.layer].outputs[tensor.index])
+    return compile(twin, threads=threads)
+
+
+def calibrate(
+    network: Network,
+    observers: dict[OutputSlot, Extremes],
+    samples: Samples | None,
+    threads: int | None,
+    progress: Progress | None,
+) -> None:
+    """Show each observer its tensor's values on every sample. Drop those of other types."""
+    engine, tensors, total = None, list(observers), operator.length_hint(samples)
+    for done, (label, inputs) in enumerate(stream(samples, [x.spec for x in network.inputs]), 1):
+        engine = engine or observing(network, tensors, threads)
+        with blamed_on(label):
+            for tensor, x in zip(tensors, engine.run(inputs).values(), strict=True):
+                if getattr(x, "dtype", None) != np.float32:
+                    observers.pop(tensor, None)
+                elif x.size and (observer := observers.get(tensor)):
+                    observer.add(x)
+                    if not math.isfinite(observer.high - observer.low):
+                        raise InputError(
+                            f"{tensor.layer.label} has NaN or infinite values, which no scale "
+                            "can hold; drop the sample, or exclude the layers next to that one"
+                        )
+        if progress is not None:
+            progress("calibrating", done, max(total, done))
+    for tensor, observer in observers.items():
+        if observer.low > observer.high:
+            raise InputError(
+                f"{tensor.layer.label} is empty for every sample, so its range is unknown; "
+                "add a sample that reaches it, or exclude the layers next to it"
+            )

@@ -1,0 +1,65 @@
+"""Choosing the 8-bit codes that stand for real numbers."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lamella import layers
+from lamella.graph import Array, DType
+
+_LARGEST_WEIGHT = 127  # Without -128, so that the codes are symmetric.
+# A bias code up to this is exact as a float, and leaves room in an int32 for the products.
+_LARGEST_BIAS = 2**24
+_SMALLEST_SCALE = 2.0**-60  # The product of two is still a normal float32.
+
+
+class Coding(NamedTuple):
+    """A tensor's real values are `(code - zero_point) * scale`, with codes of `dtype`."""
+
+    scale: float
+    zero_point: int
+    dtype: DType
+
+    @staticmethod
+    def covering(low: float, high: float, dtype: DType) -> "Coding":
+        """The finest coding that holds a range, and zero exactly, since padding is zero."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = float(np.float32(max(((high - low) or 1.0) / 255, _SMALLEST_SCALE)))
+        return Coding(scale, int(np.iinfo(dtype).min) + min(round(-low / scale), 255), dtype)
+
+    def with_type(self, dtype: DType) -> "Coding":
+        """The same real values, with signed codes in place of unsigned ones or the reverse."""
+        shift = int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min)
+        return Coding(self.scale, self.zero_point + shift, dtype)
+
+    @property
+    def arrays(self) -> tuple[Array, Array]:
+        """The second and third inputs of a Quantize or a Dequantize."""
+        return np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype)
+
+    def encode(self, values: ArrayLike) -> Array:
+        return layers.Quantize().forward([np.asarray(values, np.float32), *self.arrays])[0]
+
+    def decode(self, codes: ArrayLike) -> Array:
+        return layers.Dequantize().forward([np.asarray(codes, self.dtype), *self.arrays])[0]
+
+
+def weight_scales(weights: Array, axis: int | None, least: Array | float = 0.0) -> Array:
+    """One scale for each index along `axis`, or one for all, and none below `least`."""
+    others = tuple(other for other in range(weights.ndim) if other != axis)
+    largest = np.maximum(weights.max(others), -weights.min(others)).astype(np.float64)
+    scales = np.maximum(largest / _LARGEST_WEIGHT, np.max(least) if axis is None else least)
+    return np.asarray(np.where(scales > 0, np.maximum(scales, _SMALLEST_SCALE), 1), np.float32)
+
+
+def scales_for_bias(bias: Array, input_scale: float) -> Array:
+    """The least weight scales at which a bias fits. Nearly dead channels would go below them."""
+    least: Array = np.abs(bias, dtype=np.float64) / (input_scale * _LARGEST_BIAS)
+    return least
+
+
+def weight_codes(weights: Array, scales: Array, axis: int | None) -> Array:
+    steps = weights / scales.reshape([-1 if a == axis else 1 for a in range(weights.ndim)])
+    codes: Array = np.rint(steps, out=steps).clip(-_LARGEST_WEIGHT, _LARGEST_WEIGHT).astype(np.int8)
+    return codes

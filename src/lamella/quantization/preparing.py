@@ -1,0 +1,107 @@
+"""Checking that a network can be quantised, and folding into its weights what belongs there."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from lamella import layers
+from lamella.errors import InputError, ModelError
+from lamella.graph import Array, Layer, Network, constant_value, is_terminal
+from lamella.optimizer.constants import fold_constants
+from lamella.optimizer.no_ops import remove_no_op
+from lamella.optimizer.padding import fold_padding
+from lamella.optimizer.rewrite import Rewriter
+from lamella.optimizer.scales import fold_scale_after
+from lamella.runtime.placement import with_bodies
+
+_QUANTISED = (
+    layers.Quantize,
+    layers.Dequantize,
+    layers.QuantizedConvolution,
+    layers.QuantizedMatMul,
+)
+
+
+def prepared(original: Network) -> Network:
+    """A copy with batch normalization and biases folded, and with names as in the original.
+
+    The optimizer's other rewrites wait for compiling: merged layers would have to share a scale.
+    """
+    if not original.outputs:
+        raise ModelError("the network has no outputs; add one with add_output")
+    for layer in with_bodies(original):
+        if isinstance(layer, _QUANTISED):
+            raise ModelError(
+                f"the network is already quantised, as {layer.label} shows; "
+                "start from the float model"
+            )
+    network = original.copy()
+    network.remove_unused()
+    old, rewriter = set(network.layers), Rewriter(network)
+    with np.errstate(all="ignore"):
+        rewriter.sweep(fold_constants, remove_no_op)
+        rewriter.sweep(fold_scale_after)
+        folded = [layer for layer in network if layer not in old and layer.inputs]
+        for layer in folded:
+            last = layer.origins[-1].name
+            if last in original and original.layer(last).outputs:
+                layer.outputs[0].name = original.layer(last).outputs[0].name
+        rewriter.sweep(fold_padding)
+    for layer in network:
+        if layer not in old and layer.inputs and layer.origins[0].name not in network:
+            network.rename(layer, layer.origins[0].name)
+    return network
+
+
+def excluded_layers(original: Network, network: Network, exclude: Iterable[str]) -> set[Layer]:
+    """The layers of `network` that have one of these names or types, or took in one that has."""
+    names = [exclude] if isinstance(exclude, str | Layer) else exclude
+    if not isinstance(names, Iterable):
+        raise InputError(f"exclude must be a list of layers' names or types, but is {exclude!r}")
+    wanted = {name.name if isinstance(name, Layer) else str(name) for name in names}
+    known = {word for layer in original if not is_terminal(layer) for word in _words(layer)}
+    for name in sorted(wanted - known):
+        close = difflib.get_close_matches(name, known)
+        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise InputError(
+            f"there is no layer or layer type {name!r} to exclude; "
+            + (advice or "`lamella inspect` lists the layers")
+        )
+    # A name stands for its node even where the layer has been renamed since it was read.
+    nodes = {x.origins[0].name for x in original if x.name in wanted}
+    return {
+        layer
+        for layer in network
+        if wanted & {layer.type, layer.origins[0].type}
+        or any(o.name in wanted | nodes for o in layer.origins)
+    }
+
+
+def _words(layer: Layer) -> Collection[str]:
+    return layer.name, layer.type, *layer.origins[0], *layer.merged_names
+
+
+def weights_of(layer: Layer) -> Array | None:
+    """The weights of a product that can be quantised: stored float32, as any bias must be."""
+    if type(layer) not in (layers.Convolution, layers.TransposedConvolution, layers.MatMul):
+        return None
+    x, weights, *bias = map(constant_value, layer.sources)
+    if x is not None or weights is None or weights.dtype != np.float32 or not weights.size:
+        return None
+    if any(b is None for b in bias) or (isinstance(layer, layers.MatMul) and weights.ndim != 2):
+        return None
+    require_finite(layer, [weights, *(b for b in bias if b is not None)])
+    return weights
+
+
+def require_finite(layer: Layer, arrays: Iterable[Array]) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ModelError(f"{layer.label} has NaN or infinite weights; repair or exclude it")
+
+
+def nothing_to_quantise(what: str) -> ModelError:
+    return ModelError(
+        f"there is nothing to quantise: outside branches and loops, the network has no {what} "
+        "with stored float32 weights that is not excluded"
+    )

@@ -1,0 +1,206 @@
+"""Measuring what quantising cost in accuracy, and what it gained in size and speed."""
+
+import math
+import operator
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamella import layers
+from lamella.backends.seam import Progress
+from lamella.errors import InputError
+from lamella.formula.operations import kind_of
+from lamella.graph import Array, Layer, Network, OutputSlot, constant_value
+from lamella.optimizer.matching import sole_reader
+from lamella.quantization.calibration import observing
+from lamella.quantization.edges import input_codings, output_codings
+from lamella.quantization.samples import Samples, blamed_on, stream
+from lamella.runtime import Engine, compile
+from lamella.runtime.placement import with_bodies
+
+_TIMING = 0.5  # Seconds for which each network is run, in turns with the other.
+_LISTED = 5
+
+
+class Change(NamedTuple):
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """An error is the L2 norm of the difference, as a share of the float result's."""
+
+    samples: int
+    errors: dict[str, float]  # By output.
+    weight_bytes: Change
+    seconds: Change  # The median run on the first sample.
+    # The error of each quantised layer when it alone is quantised, the largest first.
+    layers: dict[str, float]
+
+    def __str__(self) -> str:
+        size, seconds = self.weight_bytes, self.seconds
+        lines = [
+            f"weights: {size.before / 1e6:.3g} MB -> {size.after / 1e6:.3g} MB",
+            f"time: {seconds.before * 1e3:.3g} ms -> {seconds.after * 1e3:.3g} ms",
+            f"relative error, over {self.samples} sample{'s' * (self.samples != 1)}:",
+            *(f"  {error:8.2%}  {name}" for name, error in self.errors.items()),
+            "the layers that lose most:",
+            *(f"  {error:8.2%}  {name}" for name, error in list(self.layers.items())[:_LISTED]),
+        ]
+        return "\n".join(lines)
+
+
+def measure(
+    network: Network,
+    quantized: Network,
+    samples: Samples,
+    *,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Run a float network and its quantised form on the same float samples, and compare them."""
+    for edges in ("inputs", "outputs"):
+        if not isinstance(network, Network) or not isinstance(quantized, Network):
+            raise InputError("measure takes two Networks; lamella.load gives a model's")
+        names = [[edge.name for edge in getattr(x, edges)] for x in (network, quantized)]
+        if names[0] != names[1]:
+            raise InputError(f"the networks' {edges} must be the same, but are {names}")
+    engines = compile(network, threads=threads), compile(quantized, threads=threads)
+    encoded, decoded = input_codings(quantized), output_codings(quantized)
+    encoded = {
+        x.name: encoded[x.name]
+        for x in quantized.inputs
+        if x.name in encoded and x.dtype != np.float32
+    }
+    probe, errors = _Probe(network, quantized, threads), {y.name: _Error() for y in network.outputs}
+    seconds, done, total = None, 0, operator.length_hint(samples)
+    for done, (label, inputs) in enumerate(stream(samples, engines[0].inputs), 1):
+        with blamed_on(label):
+            codes = inputs | {name: coding.encode(inputs[name]) for name, coding in encoded.items()}
+            expected, actual = engines[0].run(inputs), engines[1].run(codes)
+            for name, error in errors.items():
+                y = actual[name]
+                coded = name in decoded and y.dtype != expected[name].dtype
+                error.add(decoded[name].decode(y) if coded else y, expected[name])
+            probe.add(inputs, codes)
+        seconds = seconds or _seconds(engines, (inputs, codes))
+        if progress is not None:
+            progress("measuring", done, max(total, done))
+    assert seconds is not None
+    losses = {name: error.relative for name, error in probe.errors.items()}
+    return Report(
+        done,
+        {name: error.relative for name, error in errors.items()},
+        Change(weight_bytes(network), weight_bytes(quantized)),
+        seconds,
+        dict(sorted(losses.items(), key=lambda entry: -entry[1])),
+    )
+
+
+def weight_bytes(network: Network) -> int:
+    constants = (layer for layer in with_bodies(network) if isinstance(layer, layers.Constant))
+    return sum({id(layer.value): layer.value.nbytes for layer in constants}.values())
+
+
+class _Error:
+    """A relative error, summed over samples. Results of different shapes are infinitely apart."""
+
+    def __init__(self) -> None:
+        self._difference = self._expected = 0.0
+
+    def add(self, actual: Any, expected: Any) -> None:
+        if isinstance(expected, list) and len(actual) == len(expected):
+            for pair in zip(actual, expected, strict=True):
+                self.add(*pair)
+        elif isinstance(expected, list) or np.shape(actual) != np.shape(expected):
+            self._difference = math.inf
+        elif expected is not None and kind_of(expected.dtype) == "s":
+            self._difference += float((actual != expected).sum())
+            self._expected += expected.size
+        elif expected is not None:
+            wide, differs = expected.astype(np.float64), actual != expected
+            self._difference += float(np.square(actual[differs] - wide[differs]).sum())
+            self._expected += float(np.square(wide[np.isfinite(wide)]).sum())
+
+    @property
+    def relative(self) -> float:
+        if not self._expected or math.isnan(self._difference):
+            return math.inf if self._difference else 0.0
+        return math.sqrt(self._difference / self._expected)
+
+
+class _Probe:
+    """Gives every quantised layer the float network's tensors, so that no error is inherited.
+
+    The two networks' tensors are matched by name.
+    """
+
+    def __init__(self, network: Network, quantized: Network, threads: int | None) -> None:
+        exact, cut = network.tensors(), quantized.copy()
+        results = {
+            layer.origins[0].name: result
+            for layer in cut
+            if _is_quantised(layer) and (result := _first_shared(layer.outputs[0], exact))
+        }
+        sources = dict.fromkeys(
+            x
+            for x in (layer.sources[0] for layer in cut if isinstance(layer, layers.Quantize))
+            if x.name in exact and x.layer.inputs
+        )
+        self._fed = []
+        for tensor in sources:
+            edge = layers.Input(None, np.dtype(np.float32))
+            tensor.redirect(cut.add(edge).outputs[0])
+            self._fed.append(edge.name)
+        self.errors = {name: _Error() for name in results}
+        if results:
+            wanted = [exact[tensor.name] for tensor in (*sources, *results.values())]
+            self._exact = observing(network, wanted, threads)
+            self._cut = observing(cut, results.values(), threads)
+
+    def add(self, inputs: Mapping[str, Any], codes: Mapping[str, Any]) -> None:
+        if self.errors:
+            exact: list[Array] = list(self._exact.run(inputs).values())
+            actual = self._cut.run({**codes, **dict(zip(self._fed, exact, strict=False))}).values()
+            for error, *pair in zip(
+                self.errors.values(), actual, exact[len(self._fed) :], strict=True
+            ):
+                error.add(*pair)
+
+
+def _is_quantised(layer: Layer) -> bool:
+    if isinstance(layer, layers.Gather):
+        table = constant_value(layer.sources[0])
+        return table is not None and table.dtype == np.int8
+    computes = isinstance(
+        layer,
+        layers.Convolution | layers.TransposedConvolution | layers.MatMul | layers.Elementwise,
+    )
+    rounded = all(isinstance(source.layer, layers.Dequantize) for source in layer.sources)
+    return isinstance(layer, layers.QuantizedMatMul) or (computes and rounded)
+
+
+def _first_shared(tensor: OutputSlot, names: Mapping[str, OutputSlot]) -> OutputSlot | None:
+    """The tensor, or the first after it that the float network has too."""
+    while tensor.name not in names:
+        reader = sole_reader(tensor)
+        if reader is None or len(reader.outputs) != 1:
+            return None
+        tensor = reader.outputs[0]
+    return tensor
+
+
+def _seconds(engines: tuple[Engine, Engine], inputs: tuple[Mapping[str, Any], ...]) -> Change:
+    times: tuple[list[float], list[float]] = [], []
+    # Taking turns spreads any other load on the machine over both.
+    while len(times[0]) < 3 or (len(times[0]) < 50 and sum(times[0]) < _TIMING):
+        for engine, given, record in zip(engines, inputs, times, strict=True):
+            start = time.perf_counter()
+            engine.run(given)
+            record.append(time.perf_counter() - start)
+    return Change(*map(statistics.median, times))
