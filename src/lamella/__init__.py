@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from lamella.errors import BackendError, InputError, LamellaError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from lamella import formula, layers
+    from lamella import batch, formula, layers
     from lamella.analysis import compare, draw, inspect, profile
     from lamella.formats import load, save
     from lamella.graph import (
@@ -57,6 +57,7 @@ __all__ = [
     "TensorDescription",
     "TensorSpec",
     "UnsupportedError",
+    "batch",
     "compare",
     "compile",
     "draw",

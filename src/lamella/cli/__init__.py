@@ -15,6 +15,7 @@ from lamella.errors import LamellaError
 COMMANDS = {
     "run": "Run a model on pictures or arrays.",
     "convert": "Write a model of any format as ONNX.",
+    "batch": "Run a model over many pictures or arrays.",
     "bench": "Time a model.",
     "inspect": "Show a model's layers, costs and blockers.",
     "draw": "Draw a model, as SVG or for Graphviz.",

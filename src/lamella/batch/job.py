@@ -1,0 +1,179 @@
+"""A model over many files: what is left to do, who does it, and where the results go."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import re
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lamella.backends.seam import Progress
+from lamella.batch.items import Items
+from lamella.batch.local import run_here
+from lamella.batch.results import Item, Results
+from lamella.batch.work import Outcome
+from lamella.errors import BackendError, InputError
+from lamella.formats import load
+from lamella.graph import Constant, Network
+from lamella.graph.terminals import digest_of
+from lamella.host import usable_cores
+from lamella.images import Preparation
+from lamella.runtime import compile
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass
+class Summary:
+    """How many files were computed, had a result already, were bad, and were of other kinds."""
+
+    computed: int = 0
+    skipped: int = 0
+    failed: int = 0
+    ignored: int = 0
+
+
+def run(
+    source: Location | bytes | Network,
+    inputs: Location | Sequence[Location],
+    out: Location,
+    *,
+    preparation: Preparation | None = None,
+    scheduler: str | None = None,
+    on_failure: Callable[[str], None] | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Summary:
+    """Run a model on each picture or array that `inputs` names, and save `out/NAME.npz` for each.
+
+    `inputs` are folders, patterns or files. One that has a result already is skipped, and a bad one
+    is logged and told to `on_failure`. With the address of a `scheduler`, a Dask cluster does the
+    work. The other `options` are those of `lamella.compile`.
+    """
+    if scheduler is not None and importlib.util.find_spec("distributed") is None:
+        raise BackendError("a scheduler needs Dask; install it with: pip install 'lamella[dask]'")
+    preparation, progress = preparation or Preparation(), progress or (lambda *_: None)
+    folder = Path(out).expanduser()
+    files = Items([inputs] if isinstance(inputs, str | os.PathLike) else inputs, folder)
+    progress("looking for files", 0, 1)
+    total = sum(1 for _ in files)
+    if not total:
+        raise InputError(f"there is no picture, .npy or .npz file in {', '.join(files.sources)}")
+    network = source if isinstance(source, Network) else load(source)
+    settings = {
+        "model": _digest(network),
+        "precision": options.get("precision", "fp32"),
+        "choice of outputs": options.get("outputs"),
+        "preparation of pictures": {
+            k: np.ravel(v).tolist() for k, v in asdict(preparation).items()
+        },
+    }
+    results = Results(folder, files.root, settings)
+    results.check()
+    tally = _Tally(results, total, progress, on_failure)
+    if scheduler is None:
+        outcomes = _here(source, options, preparation, tally.unfinished(files), total, progress)
+    else:
+        from lamella.batch.cluster import run_on_cluster
+
+        # Dask runs as many items at once as its workers have threads.
+        options = {**options, "threads": options.get("threads") or 1}
+        job = f"lamella {results.key} {folder.resolve()}"
+        items = tally.unfinished(files)
+        outcomes = run_on_cluster(scheduler, job, network, options, preparation, items)
+    del network
+    # Threads that read pictures change the warning filters, and may restore them out of turn.
+    with results.opened(), warnings.catch_warnings(), contextlib.closing(outcomes):
+        for item, outcome in outcomes:
+            tally.finish(item, outcome)
+    tally.summary.ignored = files.ignored
+    return tally.summary
+
+
+def _here(
+    source: Location | bytes | Network,
+    options: Mapping[str, Any],
+    preparation: Preparation,
+    items: Iterator[Item],
+    total: int,
+    progress: Progress,
+) -> Generator[tuple[Item, Outcome], None, None]:
+    cores = options.get("threads")
+    if cores is not None and not (isinstance(cores, int) and cores >= 1):
+        raise InputError(f"threads is {cores!r}; give a whole number from 1 up, or None")
+    cores = cores or usable_cores()
+    lanes = min(cores, total)
+    engine = compile(source, **{**options, "threads": cores // lanes}, progress=progress)
+    return run_here(engine, lanes, preparation, items)
+
+
+class _Tally:
+    """Hands out the items that have no result, and takes in their outcomes."""
+
+    def __init__(
+        self,
+        results: Results,
+        total: int,
+        progress: Progress,
+        on_failure: Callable[[str], None] | None,
+    ) -> None:
+        self.results, self.total, self.progress = results, total, progress
+        self.on_failure, self.summary = on_failure, Summary()
+        self.under_way: set[Path] = set()  # Two patterns may name one file.
+
+    def unfinished(self, files: Items) -> Iterator[Item]:
+        self._report()
+        for item in map(self.results.item, files):
+            if item.path in self.under_way or self.results.has(item):
+                self.summary.skipped += 1
+                self._report()
+            elif obstacle := self.results.obstacle(item):
+                self.finish(item, obstacle)
+            else:
+                self.under_way.add(item.path)
+                yield item
+
+    def finish(self, item: Item, outcome: Outcome) -> None:
+        if isinstance(outcome, str):
+            self.results.record_failure(item, outcome)
+            self.summary.failed += 1
+            if self.on_failure is not None:
+                self.on_failure(outcome)
+        else:
+            self.results.save(item, outcome)
+            self.summary.computed += 1
+        self.under_way.discard(item.path)
+        self._report()
+
+    def _report(self) -> None:
+        done = self.summary.computed + self.summary.skipped + self.summary.failed
+        self.progress("files", done, max(self.total, done))
+
+
+def _digest(network: Network) -> str:
+    """A hash of the layers and their weights, whichever files they came from."""
+
+    def spelt(value: Any) -> object:
+        if isinstance(value, Network):
+            return _digest(value)
+        if isinstance(value, np.ndarray):
+            return digest_of(value)
+        if isinstance(value, list | tuple):
+            return list(map(spelt, value))
+        # The text of a function or of a user's object has an address, which differs in every run.
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+    parts = [
+        x.digest
+        if isinstance(x, Constant)
+        else (x.type, [s.name for s in x.sources], spelt(list(x.attributes.items())))
+        for x in network
+    ]
+    text = ascii((parts, [output.name for output in network.outputs]))
+    return hashlib.sha256(text.encode()).hexdigest()

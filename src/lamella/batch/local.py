@@ -1,0 +1,44 @@
+"""Running a job's items in this process.
+
+Items are independent, so each core takes whole items, and never waits for another in the middle of
+one. Spare threads decode the next files meanwhile.
+"""
+
+import itertools
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from lamella.batch.results import Item
+from lamella.batch.work import ITEM_ERRORS, Outcome, compute, decode, explain, read_item
+from lamella.images import Preparation
+from lamella.runtime import Engine
+
+
+def run_here(
+    engine: Engine, lanes: int, preparation: Preparation, items: Iterator[Item]
+) -> Generator[tuple[Item, Outcome], None, None]:
+    """The outcomes as they come, with up to `lanes` runs of the engine at a time."""
+    computing = threading.Semaphore(lanes)
+
+    def process(item: Item) -> tuple[Item, Outcome]:
+        try:
+            inputs = decode(read_item(item.path), item.path, engine.inputs, preparation)
+            with computing:
+                return item, compute(engine, inputs)
+        except ITEM_ERRORS as error:
+            return item, explain(error, item.path)
+
+    threads = lanes + 1 + lanes // 4
+    pool = ThreadPoolExecutor(threads, "lamella-batch")
+    pending: set[Future[tuple[Item, Outcome]]] = set()
+    try:
+        while True:
+            more = itertools.islice(items, 2 * threads - len(pending))
+            pending |= {pool.submit(process, item) for item in more}
+            if not pending:
+                return
+            finished, pending = wait(pending, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in finished)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,61 @@
+"""From one file's bytes to its outputs. It is the same in this process and on a cluster."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from lamella.errors import InputError, ModelError
+from lamella.files import UNNAMED, decode_arrays, read_bytes, tensors_of
+from lamella.graph import Array, TensorSpec
+from lamella.images import Preparation, read_image
+from lamella.runtime import Engine
+
+Outcome: TypeAlias = dict[str, Array] | str  # The outputs, or why there are none.
+ITEM_ERRORS = (InputError, ModelError, MemoryError)  # What one bad file can cause.
+
+
+def read_item(path: Path) -> bytes:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is not a regular file")  # Reading a pipe might never end.
+    return read_bytes(path)
+
+
+def decode(
+    content: bytes, path: Path, specs: Sequence[TensorSpec], preparation: Preparation
+) -> dict[str, Any]:
+    """A .npz file has inputs by name. A picture or a single array is for the only input."""
+    arrays = decode_arrays(content, path)
+    named = {spec.name: spec for spec in specs}
+    if isinstance(arrays, dict):
+        if list(arrays) != [UNNAMED] or UNNAMED in named:
+            return {name: _batched(array, named.get(name)) for name, array in arrays.items()}
+        arrays = arrays[UNNAMED]
+    needed = [spec for spec in specs if not spec.optional] or specs
+    if len(needed) != 1:
+        raise InputError(
+            f"{path} is one input, but the model takes {list(named)}; "
+            "save each item as a .npz file with arrays of those names"
+        )
+    (spec,) = needed
+    if arrays is None:
+        return {spec.name: preparation.apply(read_image(io.BytesIO(content), str(path)), spec)}
+    return {spec.name: _batched(arrays, spec)}
+
+
+def compute(engine: Engine, inputs: dict[str, Any]) -> dict[str, Array]:
+    return tensors_of(engine.run(inputs))
+
+
+def explain(error: BaseException, path: Path) -> str:
+    """A reason that names its file."""
+    reason = "there is not enough memory for it" if isinstance(error, MemoryError) else str(error)
+    return reason if str(path) in reason else f"{path}: {reason}"
+
+
+def _batched(array: Array, spec: TensorSpec | None) -> Array:
+    """Single items are often saved without their batch axis."""
+    shape = None if spec is None else spec.shape
+    if shape and len(shape) == array.ndim + 1 and (shape[0] == 1 or not isinstance(shape[0], int)):
+        return array[None]
+    return array

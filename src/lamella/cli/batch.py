@@ -1,0 +1,76 @@
+"""`lamella batch`: a model over a folder of pictures or arrays."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import lamella
+from lamella.cli import options
+from lamella.cli.display import note, print_json, progress_display
+from lamella.cli.options import option
+from lamella.images import Fit
+from lamella.text import counted, duration, plain
+
+
+def batch(
+    model: options.Model,
+    inputs: Annotated[
+        list[str], typer.Argument(help="Folders, patterns such as 'photos/**/*.jpg', or files.")
+    ],
+    out: Annotated[Path, option("FOLDER", "Gets a .npz file for each input.", "--out", "-o")],
+    scheduler: Annotated[
+        str | None, option("ADDRESS", "Run on the Dask cluster that has this scheduler.")
+    ] = None,
+    json: options.Json = False,
+    size: options.Size = None,
+    fit: options.Fitting = Fit.CROP,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    deviation: options.Deviation = None,
+    bgr: options.Bgr = False,
+    weights: options.Weights = None,
+    outputs: options.Outputs = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    threads: options.Threads = None,
+    fusion: options.Fusion = True,
+    winograd: options.Winograd = True,
+) -> None:
+    """Run a model over many pictures or arrays.
+
+    The same command resumes a job that was stopped. A bad file is reported and passed over, and
+    makes the exit code 1. Colour pictures get ImageNet's mean and deviation, unless --scale,
+    --mean or --deviation is given.
+
+    Example: lamella batch resnet50.onnx photos --out scores
+    """
+    from lamella.batch.results import FAILURES_FILE
+
+    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
+    began = time.perf_counter()
+    with progress_display() as progress:
+        summary = lamella.batch.run(
+            options.source_of(model, weights),
+            inputs,
+            out,
+            preparation=preparation,
+            scheduler=scheduler,
+            on_failure=lambda reason: note(f"failed: {reason}"),
+            progress=progress,
+            outputs=outputs or None,
+            **options.compiling(backends, precision, threads, fusion, winograd),
+        )
+    seconds = time.perf_counter() - began
+    if json:
+        print_json(asdict(summary) | {"seconds": seconds})
+    else:
+        counts = f"{summary.computed} computed, {summary.skipped} done before"
+        print(plain(f"{counts}, {summary.failed} failed, in {duration(seconds)}; results in {out}"))
+    if summary.ignored:
+        note(f"ignored {counted(summary.ignored, 'file')} not named as a picture or an array")
+    if summary.failed:
+        note(f"the failures are listed in {out / FAILURES_FILE}")
+        raise typer.Exit(1)
