@@ -29,6 +29,7 @@ lint: $(VENV)/has-dev ## Check style, types and the direction of imports
 
 bench: $(VENV)/has-bench ## Build the models, and time Lamella, onnxruntime and OpenVINO
 	$(BIN)/python -m benchmarks --models "$(MODELS)" $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.gpu --if-present)
 
 agreement: $(VENV)/has-bench ## Compare every fp32 model's outputs with onnxruntime's
 	$(BIN)/python -m benchmarks.agreement --models "$(MODELS)" $(ARGS)

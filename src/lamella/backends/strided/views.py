@@ -35,7 +35,7 @@ class View:
 
     @staticmethod
     def dense(
-        shape: Shape, dtype: DType, order: Sequence[int] | None = None, gap: int = 0
+        shape: Shape, dtype: DType, order: Sequence[int] | None = None, gap: Size = 0
     ) -> "View":
         """A view of a new buffer. `order` lists the axes from the slowest to the fastest.
 

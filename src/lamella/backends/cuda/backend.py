@@ -1,0 +1,67 @@
+"""The CUDA back end: the shared GPU kernels, and tensor cores wherever operands are halves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.backends import DeviceTensor
+from lamella.backends.cuda import attention, dlpack, tensor_cores
+from lamella.backends.gpu.backend import GpuBackend
+from lamella.backends.gpu.device import Device
+from lamella.backends.gpu.kernels.contraction import Contraction
+from lamella.backends.gpu.kernels.epilogue import Epilogue
+from lamella.backends.gpu.lowering import GpuLowering
+from lamella.backends.gpu.operations import F16
+from lamella.backends.gpu.schedule import Schedule
+from lamella.backends.strided.views import View
+from lamella.errors import BackendError
+from lamella.graph import Array, DType
+
+
+class CUDA(GpuBackend):
+    """Runs on the NVIDIA GPU with this number, as `lamella devices` lists them."""
+
+    name = "cuda"
+
+    def __init__(self, device: int = 0) -> None:
+        if isinstance(device, bool) or not isinstance(device, int | np.integer) or device < 0:
+            raise BackendError(f"the CUDA device is {device!r}; give its number, from 0 up")
+        self.device = int(device)
+
+    def open(self) -> Device:
+        from lamella.backends.cuda.device import open_device
+
+        return open_device(self.device)
+
+    def devices(self) -> Sequence[str]:
+        from lamella.backends.cuda.device import device_names
+
+        return [f"{number}: {name}" for number, name in enumerate(device_names())]
+
+    def lowering(self, schedule: Schedule) -> GpuLowering:
+        return _CudaLowering(schedule)
+
+    def takes(self, device: tuple[int, int]) -> bool:
+        return tuple(device) == (dlpack.CUDA_MEMORY, self.device)
+
+    def to_host(self, tensor: DeviceTensor) -> Array:
+        device, array = self.open(), np.empty(tensor.shape, tensor.dtype)
+        queue, memory = device.queue(), device.allocate(array.nbytes)
+        queue.take(memory, 0, tensor)
+        queue.read(memory, 0, array)
+        return array
+
+
+class _CudaLowering(GpuLowering):
+    def contract(
+        self, schedule: Schedule, name: str, problem: Contraction, epilogue: Epilogue
+    ) -> None:
+        generator = tensor_cores.contract if problem.dtype == F16 else super().contract
+        generator(schedule, name, problem, epilogue)
+
+    def attend(self, layer: layers.Attention, inputs: Sequence[View], stored: DType) -> View:
+        halves = self.schedule.narrowed(layer.outputs[0].described.dtype) == F16
+        if halves and attention.fits(inputs):
+            return attention.attend(self.schedule, layer, inputs, stored)
+        return super().attend(layer, inputs, stored)

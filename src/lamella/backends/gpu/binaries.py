@@ -1,0 +1,42 @@
+"""Compiling kernels, through the cache."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from lamella import debug
+from lamella.backends import Progress, cache
+from lamella.backends.gpu.device import Device
+from lamella.backends.gpu.operations import HELPERS
+
+_SHELF = "gpu-kernels"
+_MOST_BYTES = 1 << 30
+
+
+def build(
+    device: Device, kernels: Sequence[str], threads: int, progress: Progress
+) -> tuple[list[bytes], int]:
+    """The binary of each kernel, and how many of them had to be compiled."""
+
+    def binary_of(kernel: str) -> tuple[bytes, bool]:
+        debug.log(debug.Level.CODE, kernel)
+        source = device.target.prelude + HELPERS + kernel
+        key = cache.key_of(device.identity, source)
+        if (binary := cache.load(_SHELF, key)) is not None:
+            return binary, False
+        binary = device.compile(source)
+        cache.store(_SHELF, key, binary)
+        return binary, True
+
+    binaries: list[bytes] = []
+    compiled = 0
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for binary, fresh in pool.map(binary_of, kernels):
+            progress("compiling kernels", len(binaries), len(kernels))
+            binaries.append(binary)
+            compiled += fresh
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if compiled:
+        cache.prune(_SHELF, _MOST_BYTES)
+    return binaries, compiled

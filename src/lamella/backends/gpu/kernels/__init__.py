@@ -1,0 +1,1 @@
+"""The kernels that are the same in OpenCL C and in CUDA C."""

@@ -1,0 +1,138 @@
+"""The threads around any formula, and the copies that other kernels need."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.backends.gpu.kernel import Kernel
+from lamella.backends.gpu.operations import F16, LARGEST_HALF
+from lamella.backends.gpu.render import VECTOR, Scope, Team, is_whole, moves_vectors
+from lamella.backends.gpu.schedule import Schedule, power_of_two_above, power_of_two_within
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.views import View
+from lamella.formula.expression import Axis, Expression
+from lamella.graph import Array, DType, Shape
+from lamella.sizes import Size, ceil_divide, hint, minimum, product, same
+
+_THREADS_PER_PROCESSOR = 512  # About what hides the time that memory takes to answer.
+_WAVE = 32  # Threads whose neighbouring loads a GPU makes as one.
+
+
+def assign(
+    schedule: Schedule, name: str, target: View, axes: Sequence[Axis], value: Expression
+) -> None:
+    """Store `value` at every position of `axes` in `target`."""
+    accesses = Accesses([value], Access.of(target, axes))
+    runs = accesses.runs(axes[axis] for axis in target.order)
+    with schedule.kernel(name) as k:
+        scope = Scope(k, accesses)
+        if accesses.reductions:
+            _assign_reduced(scope, runs, value, schedule.target.processors)
+        elif runs and _suits_vectors(accesses, runs[-1]):
+            assert accesses.store is not None
+            item = k.thread_each(product(run.extent for run in runs) // VECTOR)
+            scope = scope.at(runs, f"{item} * {VECTOR}")
+            k.write(f"float results[{VECTOR}];")
+            scope.compute_lanes(value, runs[-1].axes[-1], "results", {})
+            scope.store_lanes(scope.address(accesses.store), "results")
+        else:
+            scope.at(runs, k.thread_each(product(run.extent for run in runs))).store(value)
+
+
+def _suits_vectors(accesses: Accesses, run: Run) -> bool:
+    assert accesses.store is not None
+    moving = [access for access in accesses.loads.values() if run.axes[-1] in access.pace()]
+    return is_whole(run.extent) and all(
+        moves_vectors(access, run.axes[-1]) for access in (accesses.store, *moving)
+    )
+
+
+def _assign_reduced(scope: Scope, runs: Sequence[Run], value: Expression, processors: int) -> None:
+    """A team of threads computes each row's reductions once, and then shares out its elements."""
+    k, reductions = scope.k, scope.accesses.reductions
+    varying = {axis for reduction in reductions for axis in reduction.axes}
+    outer = [run for run in runs if run.axes[-1] in varying]
+    inner = [run for run in runs if run.axes[-1] not in varying]
+    rows, length = (product(run.extent for run in part) for part in (outer, inner))
+    team = _team(k, scope.accesses, hint(rows), processors)
+    teams = k.threads // team.size
+    k.groups = ceil_divide(rows, teams) * minimum(length, 1)
+    own = f"THREAD / {team.size}" if team.step == 1 and teams > 1 else f"THREAD % {teams}"
+    k.write(f"const int row = GROUP * {teams} + {own};")
+    # Teams past the last row repeat it, since every thread must reach every barrier.
+    scope = scope.at(outer, k.let("int", f"min(row, {k.count(rows)} - 1)"))
+    scope.hoist(value, team)
+    with (
+        k.block(f"if (row < {k.size(rows)})"),
+        k.block(f"for (int i = {team.lane}; i < {k.count(length)}; i += {team.size})"),
+    ):
+        scope.at(inner, "i").store(value)
+
+
+def _team(k: Kernel, accesses: Accesses, rows: int, processors: int) -> Team:
+    reductions = accesses.reductions
+    length = max(hint(product(axis.extent for axis in r.over)) for r in reductions)
+    along_memory = any(accesses.is_contiguous(axis) for r in reductions for axis in r.over)
+    size = power_of_two_above(processors * _THREADS_PER_PROCESSOR // max(rows, 1))
+    size = max(size, _WAVE) if along_memory else size
+    most = k.threads if along_memory else k.threads // min(power_of_two_above(rows), _WAVE)
+    size = min(size, power_of_two_within(length // 4), most)
+    if size <= 1:
+        return Team()
+    # Neighbouring threads read neighbouring elements, be those of one row or of several.
+    if along_memory:
+        return Team(size, f"(THREAD % {size})", 1)
+    return Team(size, f"(THREAD / {k.threads // size})", k.threads // size)
+
+
+def copy(schedule: Schedule, source: View, target: View) -> None:
+    axes = axes_of(target.shape)
+    assign(schedule, "copy", target, axes, source.tensor[axes])
+
+
+def arranged(
+    schedule: Schedule, source: View, order: Sequence[int], dtype: DType, gap: Size = 0
+) -> View:
+    """A copy in this order of axes, as `View.dense` lays it out. Weights are copied only once."""
+    target = View.dense(source.shape, dtype, order, gap)
+    if constant := source.constant():
+        key, elements = constant
+        elements = converted(elements.transpose(order), dtype)
+        if gap:
+            elements = np.pad(elements, [(0, 0)] * (source.rank - 1) + [(0, int(gap))])
+        weights = schedule.weights((key, tuple(order), dtype.name, int(gap)), elements)
+        return replace(target, buffer=weights.buffer)
+    copy(schedule, source, target)
+    return target
+
+
+def padded(schedule: Schedule, source: View, starts: Shape, shape: Shape, dtype: DType) -> View:
+    """A dense tensor of zeros, with the source in it from `starts` on. It must not be empty."""
+    if constant := source.constant():
+        key, elements = constant
+        widths = [
+            (int(s), int(n - s - m)) for s, n, m in zip(starts, shape, source.shape, strict=True)
+        ]
+        elements = np.pad(converted(elements, dtype), widths)
+        return schedule.weights((key, tuple(widths), dtype.name), elements)
+    axes, places, tests = axes_of(shape), [], []
+    for axis, start, size in zip(axes, starts, source.shape, strict=True):
+        whole = same(start, 0) and same(size, axis.extent)
+        places.append(axis if whole else f.clip(axis - start, 0, size - 1))
+        tests += [] if whole else [axis >= start, axis < start + size]
+    value = source.tensor[places]
+    if tests:
+        value = f.where(functools.reduce(Expression.__and__, tests), value, 0)
+    target = View.dense(shape, dtype)
+    assign(schedule, "pad", target, axes, value)
+    return target
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """Weights in the type that they are stored in. As in kernels, finite ones stay finite."""
+    if dtype == F16 != array.dtype:
+        array = np.where(np.isinf(array), array, np.clip(array, -LARGEST_HALF, LARGEST_HALF))
+    return array.astype(dtype, copy=False)
