@@ -52,7 +52,7 @@ class StoredProgram:
         ):
             return compiled
         cache.store(_SHELF, self._key, (identities, compiled))
-        cache.prune(_SHELF)
+        cache.prune(_SHELF, cache.MOST_BYTES)
         # The stored twin maps the unpacked weights, where they cost no memory until a new plan.
         twin = self.load()
         if twin is None:

@@ -1,0 +1,268 @@
+"""The cache, under all that can happen to files."""
+
+import errno
+import os
+import shutil
+import stat
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import lamella
+from lamella import formats
+from lamella.backends import cache
+from lamella.backends.cpu.backend import Cpu
+from lamella.backends.cpu.target import host_targets
+from lamella.cli import main
+from tests.support.serving import assert_dense, dense, finish, run_script, start
+
+MODEL, WEIGHTS = dense(64)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAMELLA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The models that have been parsed."""
+    seen, read = [], formats.read
+    monkeypatch.setattr(formats, "read", lambda source: seen.append(source) or read(source))
+    return seen
+
+
+@pytest.fixture(params=[False, True], ids=["small", "sealed"])
+def any_size(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(cache, "_SEALED_BYTES", 0)
+
+
+def entries(folder):
+    return sorted(folder.glob("*/*.lamella"))
+
+
+def flip(path, place):
+    """Damage that keeps the file's size and the time of its last change."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(place)
+        byte = file.read(1)
+        file.seek(place)
+        file.write(bytes([byte[0] ^ 0x40]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_second_compile_parses_and_builds_nothing(reads, any_size):
+    assert lamella.compile(MODEL).statistics.plans == 1
+    engine = lamella.compile(MODEL)
+    assert_dense(engine, WEIGHTS)
+    assert (len(reads), engine.statistics[:2]) == (1, (0, 0))
+
+
+@pytest.mark.slow
+def test_a_warm_process_does_not_import_onnx(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MODEL)
+    script = """
+        engine = lamella.compile(sys.argv[1])
+        (y,) = engine.run({"x0": np.ones((1, 64))}).values()
+        print(y.sum(), "onnx" in sys.modules, engine.statistics.kernels_built > 0)
+    """
+    total = np.maximum(WEIGHTS.sum(0), 0).sum()
+    assert run_script(script, tmp_path / "model.onnx") == f"{total} True True\n"
+    assert run_script(script, tmp_path / "model.onnx") == f"{total} False False\n"
+
+
+def test_other_arguments_get_other_entries(reads):
+    choices = [{}, {"fusion": False}, {"shapes": {"x0": (3, 64)}}, {"backends": ["reference"]}]
+    choices += [{"outputs": ["Relu1.0"]}, {"limits": lamella.Limits(layers=50)}]
+    for options in choices * 2:
+        assert_dense(lamella.compile(MODEL, **options), WEIGHTS)
+    assert len(reads) == len(choices)
+
+
+def test_damage_to_any_byte_is_a_miss(folder, any_size):
+    cache.store("shelf", "key", [b"code", np.arange(20)])
+    (path,) = entries(folder)
+    os.utime(path, (0, 0))
+    for place in range(path.stat().st_size):
+        assert cache.load("shelf", "key")[1].tolist() == list(range(20))
+        os.utime(path, (place + 1, place + 1))  # Writes within a tick would share a time.
+        flip(path, place)
+        assert cache.load("shelf", "key") is None
+        flip(path, place)
+
+
+@pytest.mark.parametrize("damage", ["weights", "code", "cut", "empty", "swapped"])
+def test_a_damaged_entry_is_built_again(folder, reads, any_size, damage):
+    lamella.compile(MODEL)
+    (program,) = folder.glob("programs/*.lamella")
+    data = program.read_bytes()
+    program.unlink()
+    match damage:
+        case "weights":
+            data = data[:-8000] + bytes(8000)
+        case "code":
+            assert b"\x7fELF" in data or sys.platform == "darwin"
+            data = data.replace(b"\x7fELF", b"\x7fORC").replace(b"\xcf\xfa\xed\xfe", b"none")
+        case "cut" | "empty":
+            data = data[: len(data) // 2 * (damage == "cut")]
+        case "swapped":
+            lamella.compile(dense(64, seed=1)[0])
+            data = next(folder.glob("programs/*.lamella")).read_bytes()
+    program.write_bytes(data)
+    program.chmod(0o600)
+    for path in folder.glob("kernels/*.lamella"):
+        flip(path, path.stat().st_size // 2)
+    for _ in range(2):
+        assert_dense(lamella.compile(MODEL), WEIGHTS)
+    assert reads.count(MODEL) == 2
+
+
+def test_a_seal_spares_reading_the_arrays(monkeypatch):
+    cache.store("shelf", "key", np.ones(cache._SEALED_BYTES, np.uint8))
+    monkeypatch.delattr(cache.zlib, "crc32")
+    assert cache.load("shelf", "key").sum() == cache._SEALED_BYTES
+
+
+@pytest.mark.parametrize("external", [False, True], ids=["model", "its weights"])
+def test_a_changed_file_is_read_again(tmp_path, external):
+    path = tmp_path / "model.onnx"
+    for seed in range(3):
+        model, weights = dense(64, seed)
+        if external and seed:
+            (tmp_path / "data").write_bytes(weights.tobytes())
+        else:
+            proto = onnx.load_from_string(model)
+            onnx.save(proto, path, save_as_external_data=external, location="data")
+        for file in filter(os.path.isfile, tmp_path.iterdir()):
+            os.utime(file, (0, 0))
+        assert_dense(lamella.compile(path), weights)
+
+
+def test_an_upgrade_starts_afresh(reads, monkeypatch):
+    lamella.compile(MODEL)
+    monkeypatch.setattr(cache, "source_key", lambda: "another version")
+    engine = lamella.compile(MODEL)
+    assert len(reads) == 2
+    assert engine.statistics.kernels_built > 0
+
+
+def test_different_processors_share_a_folder(reads):
+    narrow = host_targets()[-1]
+    targets = [*host_targets(), replace(narrow, name="other", lanes=2 * narrow.lanes)]
+    for target in targets * 2:
+        engine = lamella.compile(MODEL, backends=[Cpu(target)])
+        assert engine.steps[0].kernel.endswith(target.name)
+        assert_dense(engine, WEIGHTS)
+    assert len(reads) == len(targets)
+
+
+@pytest.mark.parametrize("trouble", ["full", "nearly full", "read-only", "a file"])
+def test_a_disk_that_takes_nothing_costs_only_time(folder, monkeypatch, trouble):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOSPC if trouble == "full" else errno.EROFS, trouble)
+
+    match trouble:
+        case "full":  # It strikes in mid-write.
+            monkeypatch.setattr(cache.zlib, "crc32", refuse)
+        case "nearly full":
+            usage = shutil.disk_usage(folder.parent)._replace(free=100)
+            monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+        case "read-only":  # Permissions would not stop root.
+            monkeypatch.setattr(os, "mkdir", refuse)
+        case "a file":
+            folder.touch()
+    assert_dense(lamella.compile(MODEL), WEIGHTS)
+    assert not list(folder.glob("*/*"))
+
+
+def test_a_read_only_cache_is_still_read(reads, monkeypatch, any_size):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, "read-only")
+
+    lamella.compile(MODEL)
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(os, "open", refuse)
+    assert_dense(lamella.compile(MODEL), WEIGHTS)
+    assert len(reads) == 1
+
+
+def test_the_cache_is_private(folder):
+    cache.store("shelf", "key", 1)
+    assert {stat.S_IMODE(p.stat().st_mode) for p in (folder, *folder.rglob("*"))} == {0o700, 0o600}
+    assert cache.load("shelf", "key") == 1
+    entries(folder)[0].chmod(0o666)
+    assert cache.load("shelf", "key") is None
+
+
+def test_another_users_entry_is_not_used(monkeypatch):
+    cache.store("shelf", "key", 1)
+    monkeypatch.setattr(os, "getuid", lambda other=os.getuid() + 1: other)
+    assert cache.load("shelf", "key") is None
+
+
+def test_the_least_recently_used_entries_go_first(folder, any_size):
+    for age, key in enumerate("abcd"):
+        cache.store("shelf", key, np.zeros(10_000, np.uint8))
+        for path in folder.glob(f"shelf/{key}.*"):
+            os.utime(path, (age, age))
+    cache.load("shelf", "a")
+    cache.prune("shelf", 25_000)
+    assert {path.stem for path in folder.glob("shelf/*")} == {"a", "d"}
+
+
+def test_compiling_keeps_the_programs_within_their_bound(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 200_000)
+    for seed in range(8):
+        lamella.compile(dense(64, seed)[0])
+    assert 100_000 < cache.usage()["programs"].size <= 200_000
+
+
+@pytest.mark.slow
+def test_processes_may_race(folder):
+    script = """
+        from lamella.backends import cache
+        for turn in range(30):
+            model, weights = dense(64, turn % 3)
+            assert_dense(lamella.compile(model), weights)
+            if turn % 4 == int(sys.argv[1]):
+                cache.clear() if turn % 8 < 4 else cache.prune("programs", 0)
+    """
+    for process in [start(script, number) for number in range(3)]:
+        finish(process)
+    assert not list(folder.glob("*/*-part"))
+
+
+@pytest.mark.slow
+def test_a_kill_in_mid_write_leaves_nothing_that_is_read(folder):
+    script = """
+        import zlib
+        zlib.crc32 = lambda piece, sum: os.kill(os.getpid(), 9) if len(piece) > 9999 else sum
+        lamella.compile(dense(64)[0])
+    """
+    finish(start(script), -9)
+    (part,) = folder.glob("programs/*")
+    os.utime(part, (0, 0))
+    assert_dense(lamella.compile(MODEL), WEIGHTS)
+    assert not part.exists()
+
+
+@pytest.mark.parametrize("clear", ["clear", "--clear"])
+def test_the_command_shows_and_clears_only_its_own_files(folder, capsys, any_size, clear):
+    def command(*arguments):
+        with pytest.raises(SystemExit, match="0"):
+            main(["cache", *arguments])
+        return " ".join(capsys.readouterr().out.split())
+
+    assert command() == f"The cache in {folder} is empty"
+    engine = lamella.compile(MODEL)
+    (folder / "programs" / "thesis.txt").touch()
+    assert "programs 1 " in command()
+    assert command(clear).startswith("Cleared")
+    assert [path.name for path in folder.glob("*/*")] == ["thesis.txt"]
+    assert_dense(engine, WEIGHTS)

@@ -1,0 +1,226 @@
+"""Threads, processes, signals and memory, as a long-lived service meets them."""
+
+import gc
+import json
+import pickle
+import signal
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella.backends.cpu.codegen import machine
+from lamella.backends.cpu.pool import the_pool
+from lamella.backends.cpu.threads import LINE, Lane, PoolWord
+from tests.support.onnx_graph import Graph
+from tests.support.serving import assert_dense, dense, finish, run_script, start
+
+MODEL, WEIGHTS = dense(64)
+
+
+def test_many_threads_share_an_engine_at_many_sizes():
+    engine = lamella.compile(MODEL, threads=2)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda rows: assert_dense(engine, WEIGHTS, rows), [*range(300)] * 2))
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    x = np.random.default_rng(0).standard_normal((500, 64), np.float32)
+    results = [lamella.compile(MODEL, threads=n).run({"x0": x}) for n in (1, 2, 5)]
+    np.testing.assert_equal(results[1:], results[:2])
+
+
+@pytest.mark.slow
+def test_many_engines_share_one_pool():
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        cases = [dense(64, seed) for seed in range(12)]
+        engines = [lamella.compile(model, threads=3) for model, _ in cases]
+        with ThreadPoolExecutor(1) as callers:
+            callers.submit(np.matmul, *np.ones((2, 500, 500))).result()
+            before = len(os.listdir("/proc/self/task"))
+            list(callers.map(assert_dense, engines, [w for _, w in cases], [500] * 12))
+            print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run_script(script) == "2\n"
+
+
+def test_idle_workers_sleep_on_a_lock():
+    assert_dense(lamella.compile(MODEL, threads=3), WEIGHTS, 500)
+    asleep = the_pool()._words[PoolWord.LANES + Lane.ASLEEP :: LINE][1 : the_pool().threads]
+    for _ in range(6000):
+        if asleep.all():
+            break
+        time.sleep(0.01)
+    assert len(asleep) >= 2
+    assert asleep.all()
+
+
+@pytest.mark.slow
+def test_processes_with_more_threads_than_cores_all_get_their_results():
+    """A step never waits for a worker that has not claimed a task, so none waits for a core."""
+    script = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        model, weights = dense(64)
+        engine = lamella.compile(model, threads=4)
+        for _ in range(300):
+            assert_dense(engine, weights, 500)
+    """
+    for process in [start(script), start(script)]:
+        finish(process)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_engine_works_in_a_child_process(method):
+    script = """
+        import multiprocessing
+        model, weights = dense(64)
+        engine = lamella.compile(model, threads=2)
+        assert_dense(engine, weights, 500)
+        context = multiprocessing.get_context(sys.argv[1])
+        child = context.Process(target=assert_dense, args=(engine, weights, 600))
+        child.start()
+        assert_dense(engine, weights, 700)
+        child.join()
+        sys.exit(child.exitcode)
+    """
+    run_script(script, method)
+
+
+@pytest.mark.slow
+def test_a_fork_while_other_threads_compile_plan_and_run():
+    script = """
+        import itertools, signal, threading, time
+        model, weights = dense(64)
+        engine = lamella.compile(model, threads=2)
+        assert_dense(engine, weights, 500)
+        planning = threading.Event()
+
+        def plan_for_ever():
+            with engine._stage.context.lock:
+                planning.set()
+                time.sleep(1000)
+
+        def compile_for_ever():
+            for width in itertools.count(1):
+                assert_dense(lamella.compile(dense(width)[0]), dense(width)[1])
+
+        def run_for_ever():
+            while True:
+                assert_dense(engine, weights, 500)
+
+        for work in plan_for_ever, compile_for_ever, run_for_ever:
+            threading.Thread(target=work, daemon=True).start()
+        planning.wait()
+        for turn in range(12):
+            time.sleep(0.013 * turn)
+            if (child := os.fork()) == 0:
+                signal.alarm(300)
+                assert_dense(engine, weights, 600)
+                assert_dense(lamella.compile(dense(900 + turn)[0]), dense(900 + turn)[1])
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(script)
+
+
+def test_a_pickle_carries_the_model_to_another_processor(monkeypatch):
+    data = pickle.dumps(lamella.compile(MODEL))
+    assert b"lamella_" not in data  # How the name of each piece of machine code starts.
+    monkeypatch.setenv("LAMELLA_CPU", "generic")
+    engine = pickle.loads(data)
+    assert engine.steps[0].kernel.endswith(".generic")
+    assert_dense(engine, WEIGHTS)
+
+
+ENDLESS = {
+    "compile": """
+        g = Graph()
+        x = g.input(1, 8)
+        for width in range(8, 500):
+            x = x @ np.ones((width, width + 1), np.float32)
+        network = lamella.load(g.model(x))
+        def progress(what, done, total):
+            if what == "generating kernels" and done == 2:
+                print("begun", flush=True)
+        work = lambda: lamella.compile(network, progress=progress)
+    """,
+    "loop": """
+        engine = lamella.compile(parse('''g (int64 n, float x) => (float y) { y = Loop(n, "", x)
+            <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c) w = Neg(v) }>
+        }'''))
+        engine.run({"n": 2, "x": 1.0})
+        work = lambda: print("begun", flush=True) or engine.run({"n": 10**7, "x": 1.0})
+    """,
+    "native run": """
+        g = Graph()
+        x = y = g.input(("side", 2), ("side", 2))
+        for _ in range(1000):
+            y = y @ x
+        engine = lamella.compile(g.model(y), backends=["cpu"])
+        engine.run(g.feed)
+        program = engine._stage._latest.route.programs[0]
+        walk, steps = program.linked.pool.walk, []
+        def counting(*arguments):
+            print("begun", flush=True)
+            steps.extend(map(walk, *zip(arguments)))
+            return steps[-1]
+        program.linked.pool.walk = counting
+        def work():
+            try:
+                engine.run({"x0": np.eye(2000, dtype=np.float32)})
+            finally:
+                assert 0 < sum(steps) < 1000
+                assert engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ENDLESS)
+def test_ctrl_c_stops_long_work_and_the_interpreter_exits_cleanly(work):
+    before = """
+        import signal
+        from tests.support.agreement import parse
+        from tests.support.onnx_graph import Graph
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    """
+    after = """
+        try:
+            work()
+        except KeyboardInterrupt:
+            assert_dense(lamella.compile(dense()[0]), dense()[1])
+            sys.exit(130)
+    """
+    process = start(before + ENDLESS[work] + after)
+    assert process.stdout.readline() == "begun\n", process.communicate()
+    time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    finish(process, 130)
+
+
+def test_machine_code_goes_with_the_last_engine():
+    g = Graph()
+    network = lamella.load(g.model(g.input(3) * 0.123456))
+    gc.collect()
+    before = set(machine._loaded) | {code.code.name for code in the_pool()._code}
+    engines = [lamella.compile(network) for _ in range(2)]
+    assert engines[0].run(g.feed).keys() == engines[1].run(g.feed).keys()
+    (code,) = (weakref.ref(code) for name, code in machine._loaded.items() if name not in before)
+    for alive in (True, False):
+        engines.pop()
+        gc.collect()
+        assert (code() is not None) == alive
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_runs_and_engines():
+    script = "import runpy; runpy.run_path('scripts/soak.py', run_name='__main__')"
+    for states in json.loads(run_script(script, "--runs", 10_000, "--engines", 200)).values():
+        first, last = states["start"], states["end"]
+        assert last["resident"] < first["resident"] + 8, states
+        assert (last["code"], last["files"]) == (first["code"], first["files"])
