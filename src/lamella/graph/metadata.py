@@ -15,3 +15,5 @@ class Metadata:
     domain: str = ""
     version: int = 0
     properties: dict[str, str] = field(default_factory=dict)
+    # For inputs that take any size: the shape that the file states, by the input's name.
+    usual_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
