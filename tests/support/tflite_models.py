@@ -68,6 +68,7 @@ class Model:
         code = made(
             schema.OperatorCodeT, builtinCode=number, deprecatedBuiltinCode=min(number, 127)
         )
+        code.version = 1 + (name == "BROADCAST_TO")  # LiteRT has dropped its first.
         operator = made(
             schema.OperatorT,
             opcodeIndex=len(self.root.operatorCodes),

@@ -101,12 +101,8 @@ def gather_batches(
     if not batch_axes:
         return build.add(layers.Gather(axis), x, indices)
     require(0 < batch_axes <= axis, f"batch_dims is {batch_axes}, which is beyond axis {axis}")
-
-    def volume(tensor: OutputSlot, start: int, end: int | None) -> OutputSlot:
-        return build.add(layers.Reduce(ReduceOperation.PRODUCT), build.shape(tensor, start, end))
-
-    batch, outer = volume(x, 0, batch_axes), volume(x, batch_axes, axis)
-    inner, count = volume(x, axis + 1, None), volume(indices, batch_axes, None)
+    batch, outer = build.volume(x, 0, batch_axes), build.volume(x, batch_axes, axis)
+    inner, count = build.volume(x, axis + 1, None), build.volume(indices, batch_axes, None)
     places = build.reshape(indices, batch, [1], count, [1])
     places = build.add(layers.Expand(), places, build.join(batch, outer, count, inner))
     data = build.reshape(x, batch, outer, build.size(x, axis), inner)
@@ -125,88 +121,21 @@ def one_hot(build: Builder, inputs: Sequence[OutputSlot], axis: int, rank: int) 
     return build.apply("where", hot, build.scalar(on), build.scalar(off))
 
 
-def _blocks(build: Builder, x: OutputSlot, blocks: Sequence[int], first: int) -> list[Operand]:
-    """The sizes of the axes from `first` on, each split into a count of blocks and a block."""
-    parts: list[Operand] = []
-    for axis, block in enumerate(blocks, first):
-        parts += [build.apply("floor_divide", build.size(x, axis), block), [block]]
-    return parts
-
-
-def _require_blocks(blocks: Sequence[int]) -> int:
-    valid = 0 < len(blocks) <= 8 and all(0 < block < 2**7 for block in blocks)
-    require(valid, f"the block must be 1 to 8 sizes from 1 to 127, but is {list(blocks)}")
-    return int(np.prod(blocks))
-
-
-def _shuffle(
-    build: Builder,
-    x: OutputSlot,
-    parts: Sequence[Operand],
-    order: Sequence[int],
-    shape: Sequence[Operand],
+def shuffle_batch(
+    build: Builder, x: OutputSlot, block: Sequence[int], pads: OutputSlot, *, into_space: bool
 ) -> OutputSlot:
-    moved = build.add(layers.Transpose(tuple(order)), build.reshape(x, *parts))
-    return build.reshape(moved, *shape)
+    """Space to batch after padding, or batch to space and then cropping.
 
-
-def space_to_depth(
-    build: Builder, x: OutputSlot, blocks: Sequence[int], layout: Layout, blocks_first: bool = True
-) -> OutputSlot:
-    area, last = _require_blocks(blocks), layout == Layout.NHWC
-    batch, depth = build.size(x, 0), build.size(x, -1 if last else 1)
-    split = _blocks(build, x, blocks, 1 if last else 2)
-    parts = layout.arrange(batch, depth, split)
-    _, channel, spatial = layout.separate(range(len(parts)))
-    outer, inner = spatial[::2], spatial[1::2]
-    merged = (*inner, channel) if blocks_first else (channel, *inner)
-    order = (0, *outer, *merged) if last else (0, *merged, *outer)
-    shape = layout.arrange(batch, build.apply("multiply", depth, area), split[::2])
-    return _shuffle(build, x, parts, order, shape)
-
-
-def depth_to_space(
-    build: Builder, x: OutputSlot, blocks: Sequence[int], layout: Layout, blocks_first: bool = True
-) -> OutputSlot:
-    area, last, count = _require_blocks(blocks), layout == Layout.NHWC, len(blocks)
-    batch, channels, sizes = layout.separate([build.size(x, a) for a in range(count + 2)])
-    depth = build.apply("floor_divide", channels, area)
-    split: list[Operand] = [blocks, depth] if blocks_first else [depth, blocks]
-    parts = [batch, *sizes, *split] if last else [batch, *split, *sizes]
-    first_size, first_split = (1, count + 1) if last else (count + 2, 1)
-    first_block, channel = first_split + (not blocks_first), first_split + count * blocks_first
-    spatial = [axis for i in range(count) for axis in (first_size + i, first_block + i)]
-    grown = [build.apply("multiply", *pair) for pair in zip(sizes, blocks, strict=True)]
-    order = layout.arrange(0, channel, spatial)
-    return _shuffle(build, x, parts, order, layout.arrange(batch, depth, grown))
-
-
-def space_to_batch(
-    build: Builder, x: OutputSlot, blocks: Sequence[int], pads: OutputSlot, rank: int
-) -> OutputSlot:
-    """`blocks` and `pads` (those before, then those after) are for the axes from 1 on."""
-    area, count = _require_blocks(blocks), len(blocks)
-    x = build.add(layers.Pad(), x, pads, build.like(0, x), range(1, count + 1))
-    batch, split, rest = build.size(x, 0), _blocks(build, x, blocks, 1), build.shape(x, count + 1)
-    end = 2 * count + 1
-    order = (*range(2, end, 2), 0, *range(1, end, 2), *range(end, rank + count))
-    shape = [build.apply("multiply", batch, area), *split[::2], rest]
-    return _shuffle(build, x, [batch, *split, rest], order, shape)
-
-
-def batch_to_space(
-    build: Builder, x: OutputSlot, blocks: Sequence[int], crops: OutputSlot, rank: int
-) -> OutputSlot:
-    """The inverse of `space_to_batch`."""
-    area, count = _require_blocks(blocks), len(blocks)
-    batch = build.apply("floor_divide", build.size(x, 0), area)
-    pairs = [axis for i in range(count) for axis in (count + 1 + i, i)]
-    order = (count, *pairs, *range(2 * count + 1, rank + count))
-    grown = build.apply("multiply", build.shape(x, 1, count + 1), build.constant(blocks))
-    parts: list[Operand] = [blocks, batch, build.shape(x, 1)]
-    y = _shuffle(build, x, parts, order, [batch, grown, build.shape(x, count + 1)])
-    pads = build.apply("negate", crops)
-    return build.add(layers.Pad(), y, pads, build.like(0, x), range(1, count + 1))
+    `block` and `pads` (the amounts before, then those after) are for the axes from 1 on, of which
+    there must be one more.
+    """
+    require(all(0 < side < 2**16 for side in block), f"it has a block of {list(block)}")
+    zero, axes = build.like(0, x), range(1, len(block) + 1)
+    if into_space:
+        y = build.add(layers.BatchToSpace(tuple(block), Layout.NHWC), x)
+        return build.add(layers.Pad(), y, build.apply("negate", pads), zero, axes)
+    padded = build.add(layers.Pad(), x, pads, zero, axes)
+    return build.add(layers.SpaceToBatch(tuple(block), Layout.NHWC), padded)
 
 
 def swap_last_axes(rank: int) -> layers.Transpose:
@@ -263,13 +192,9 @@ def split_with_rest(
     return build.add_many(layers.Split(axis, count), x, lengths)
 
 
-def scatter_rows(
-    build: Builder,
-    x: OutputSlot,
-    places: OutputSlot,
-    updates: OutputSlot,
-    reduction: layers.ScatterReduction = layers.ScatterReduction.NONE,
-) -> OutputSlot:
-    """Write `updates` to those entries along the first axis that `places` lists."""
-    indices = build.add(layers.Unsqueeze(), places, [-1])
-    return build.add(layers.Scatter(layers.ScatterMode.ND, 0, reduction), x, indices, updates)
+def bucket_of(build: Builder, x: OutputSlot, bounds: Operand, *, inclusive: bool) -> OutputSlot:
+    """For each element, how many of the bounds lie below it or, if `inclusive`, not above it."""
+    column = build.add(layers.Unsqueeze(), build.cast(x, np.float64), [-1])
+    comparison = "greater_equal" if inclusive else "greater"
+    passed = build.cast(build.apply(comparison, column, build.cast(bounds, np.float64)), np.int32)
+    return build.add(layers.Reduce(ReduceOperation.SUM, keep_dims=False), passed, [-1])

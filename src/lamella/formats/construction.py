@@ -59,7 +59,7 @@ class Builder:
         for index, operand in enumerate(operands):
             if operand is None:
                 raise ModelError(f"input {index} is required, but missing")
-            sources.append(self.tensor(operand))
+            sources.append(self.operand(operand))
         layer.name, layer.origins = f"{self.origin.name}/{layer.type.lower()}", (self.origin,)
         return self._place(layer, sources)
 
@@ -74,7 +74,7 @@ class Builder:
             value.flags.writeable = False  # So that the Constant keeps it without a copy.
         return [self.constant(value) for value in values]
 
-    def tensor(self, operand: Operand) -> OutputSlot:
+    def operand(self, operand: Operand) -> OutputSlot:
         return operand if isinstance(operand, OutputSlot) else self.constant(operand)
 
     def constant(self, value: Array | np.generic | float | Sequence[float]) -> OutputSlot:
@@ -88,7 +88,7 @@ class Builder:
         return self.types.get(x) if value is None else value.dtype
 
     def cast(self, x: Operand, dtype: DTypeLike) -> OutputSlot:
-        x, known = self.tensor(x), np.dtype(dtype)
+        x, known = self.operand(x), np.dtype(dtype)
         found = self.type_of(x)
         if found is None or found != known:
             x = self.add(layers.Cast(known), x)
@@ -132,6 +132,10 @@ class Builder:
     def size(self, x: OutputSlot, axis: int) -> OutputSlot:
         """The size of one axis, as an int64 vector of one element."""
         return self.shape(x, axis, axis + 1 or None)
+
+    def volume(self, x: OutputSlot, start: int, end: int | None) -> OutputSlot:
+        """The product of a run of `x`'s sizes, as a vector of one element."""
+        return self.add(layers.Reduce(layers.ReduceOperation.PRODUCT), self.shape(x, start, end))
 
     def rank(self, x: OutputSlot) -> OutputSlot:
         """The number of axes, as an int64 scalar. Planning folds it to a constant."""

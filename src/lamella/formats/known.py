@@ -47,6 +47,32 @@ FORMATS = {
     "tflite": Format(
         "TFLite", "lamella.formats.tflite:read_tflite", Signs([".tflite", ".lite"], rb".{4}TFL3")
     ),
+    "openvino": Format(
+        "OpenVINO IR",
+        "lamella.formats.openvino:read_openvino",
+        Signs([".xml"], rb"(?:\s|<\?[^>]*+>|<!--(?>.*?-->))*+<(?:net\s|!DOCTYPE\s+net\b)"),
+        Signs([".bin"]),
+    ),
+    "caffe": Format(
+        "Caffe",
+        "lamella.formats.caffe:read_caffe",
+        Signs(
+            [".prototxt"],
+            _COMMENTS + rb"(?:name|input\w*|layers?|force_backward|state|debug_info)\s*[:{<]",
+        ),
+        # The network's name, if it has one, and then a layer.
+        Signs(
+            [".caffemodel"],
+            rb"(?:\x0a[\x00-\x7f]%b*+)?(?:\xa2\x06|\x12)%b[\x0a\x12\x1a\x22]"
+            % (_PRINTABLE, _LENGTH),
+        ),
+    ),
+    "darknet": Format(
+        "Darknet",
+        "lamella.formats.darknet:read_darknet",
+        Signs([".cfg"], _COMMENTS + rb"\[\s*net(?:work)?\s*\]"),
+        Signs([".weights"], rb"[\0\1]\0\0\0[\0-\3]\0\0\0[\0-\x0f]\0\0\0"),
+    ),
 }
 
 _TF2ONNX = "convert it to ONNX: pip install tf2onnx, then python -m tf2onnx.convert"

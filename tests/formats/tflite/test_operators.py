@@ -201,7 +201,7 @@ CASES = [
     case("GATHER_ND", [x(3, 4, 2), i([[2, 0], [1, 3]])]),
     case("SCATTER_ND", [i([[2], [0], [2]]), x(3, 2), i([4, 2])]),
     case("SPARSE_TO_DENSE", [i([1, 3]), i([5]), x(2), f(9)], options("SparseToDense")),
-    case("SEGMENT_SUM", [x(4, 2), Fed(i([0, 0, 2, 2]))]),
+    case("SEGMENT_SUM", [x(4, 2), Fed(i([0, 0, 1, 2]))]),
     case("DYNAMIC_UPDATE_SLICE", [x(4, 5), x(2, 3), Fed(i([1, 4]))]),
     case("ONE_HOT", [Fed(i([[0, 2, -1]])), i(4), f(5), f(1)], options("OneHot", axis=1)),
     case("ARG_MAX", [x(3, 4), i(1)], options("ArgMax", outputType=2), "int32"),

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from onnx import FunctionProto, NodeProto
 
 from lamella.errors import ModelError
+from lamella.formats.construction import Builder, Operand
 from lamella.formats.onnx.attributes import Attributes
-from lamella.graph import Array, Constant, Layer, Network, Origin, OutputSlot, constant_value
-from lamella.layers.cast import CastLike, Widen
-from lamella.layers.elementwise import Elementwise, Operation
-from lamella.layers.generate import Shape
-from lamella.layers.reshaping import Reshape
+from lamella.graph import Array, Layer, Network, Origin, OutputSlot, constant_value
+from lamella.layers.cast import Widen
 
 if TYPE_CHECKING:
     from lamella.formats.onnx.scope import Scope
 
-# A tensor, or a value for a new constant. Python's integers give int64, and its floats float32.
-Operand: TypeAlias = OutputSlot | Array | np.generic | float | Sequence[float]
+__all__ = ["Node", "Operand"]
 
 
 class Bodies(NamedTuple):
@@ -30,7 +26,7 @@ class Bodies(NamedTuple):
     captured: list[OutputSlot]
 
 
-class Node(Attributes):
+class Node(Attributes, Builder):
     """One node of a graph. The ranks, shapes and types of its inputs are not known yet.
 
     Raise ModelError for a node that is wrong, and UnsupportedError for a valid one that cannot be
@@ -43,9 +39,8 @@ class Node(Attributes):
         self.type: str = proto.op_type
         self.domain: str = "" if proto.domain == "ai.onnx" else proto.domain
         self.name = f"{scope.prefix}{proto.name or next(filter(None, proto.output), self.type)}"
-        self.origin = scope.origin or Origin(self.name, self.type)
+        Builder.__init__(self, scope.network, scope.origin or Origin(self.name, self.type))
         self.inputs: list[OutputSlot | None] = []  # None stands for an absent optional input.
-        self.layers: list[Layer] = []
 
     # Looking.
 
@@ -82,60 +77,18 @@ class Node(Attributes):
 
     # Building.
 
-    def add(self, layer: Layer, *inputs: Operand | None) -> OutputSlot:
-        """Add a layer, and return its first output. Absent inputs at the end are left off."""
-        return self.add_many(layer, *inputs)[0]
-
-    def add_many(self, layer: Layer, *inputs: Operand | None) -> list[OutputSlot]:
-        """Add a layer, and return all of its outputs."""
-        operands = list(inputs)
-        while operands and operands[-1] is None:
-            operands.pop()
-        sources = []
-        for index, operand in enumerate(operands):
-            if operand is None:
-                raise ModelError(f"input {index} is required, but missing")
-            sources.append(operand if isinstance(operand, OutputSlot) else self.constant(operand))
-        layer.name, layer.origins = f"{self.name}/{layer.type.lower()}", (self.origin,)
+    def _place(self, layer: Layer, sources: Sequence[OutputSlot]) -> list[OutputSlot]:
+        """Nothing is folded, so that each node of the model can be found and edited."""
+        layer.name = f"{self.name}/{layer.type.lower()}"
         self.layers.append(self.scope.add(layer, sources))
         return list(layer.outputs)
 
-    def constant(self, value: Array | np.generic | float | Sequence[float]) -> OutputSlot:
-        array = np.asarray(value)
-        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "fi":
-            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
-        return self.add(Constant(array))
-
-    def like(self, value: Operand, other: OutputSlot) -> OutputSlot:
-        """A number, an array or a tensor, in the element type of `other`."""
-        exact = value if isinstance(value, OutputSlot) else np.asarray(value)
-        return self.add(CastLike(), exact, other)
+    def type_of(self, x: OutputSlot) -> None:
+        """Only planning tells, since an initializer may be replaced by one of another type."""
 
     def widen(self, x: OutputSlot) -> OutputSlot:
         """`x` as float32 or float64, for maths that narrower floats or integers cannot hold."""
         return self.add(Widen(), x)
-
-    def apply(self, operation: str, *terms: OutputSlot | float) -> OutputSlot:
-        """An Elementwise operation. Plain numbers take the type of the other operands."""
-        values = terms[1:] if operation == "where" else terms
-        typed = next((term for term in values if isinstance(term, OutputSlot)), None)
-        operands = [
-            term if isinstance(term, OutputSlot) or typed is None else self.like(term, typed)
-            for term in terms
-        ]
-        return self.add(Elementwise(Operation(operation)), *operands)
-
-    def size(self, x: OutputSlot, axis: int) -> OutputSlot:
-        """The size of one axis, as an int64 vector of one element."""
-        return self.add(Shape(axis, axis + 1 or None), x)
-
-    def rank(self, x: OutputSlot) -> OutputSlot:
-        """The number of axes, as an int64 scalar. Planning folds it to a constant."""
-        return self.scalar(self.add(Shape(), self.add(Shape(), x)))
-
-    def scalar(self, x: OutputSlot) -> OutputSlot:
-        """A tensor of one element, with no axes."""
-        return self.add(Reshape(), x, [])
 
     # Subgraphs and functions.
 

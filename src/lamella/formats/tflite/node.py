@@ -73,7 +73,7 @@ class Node(Builder):
         return table.array(5, "uint8").tobytes()
 
     def parameters(self) -> dict[str, Any]:
-        """The numbers and strings in a custom operator's options, if those are a FlexBuffers map."""
+        """The numbers and strings in a custom operator's options, if those are FlexBuffers."""
         from flatbuffers import flexbuffers
 
         options = self.custom_options

@@ -14,7 +14,7 @@ from lamella.graph import Array, DType
 from lamella.layers.rules import require
 
 _INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
-# A few bytes must not claim gigabytes, so a large sparse tensor has to store one value in this many.
+# A few bytes must not claim gigabytes, so a large sparse tensor must store one value in this many.
 _SPARSEST = 1000
 _SMALL = 1 << 22
 

@@ -1,7 +1,5 @@
 """Operators that read or write at indices, or that give indices."""
 
-import numpy as np
-
 from lamella import layers
 from lamella.formats import compositions
 from lamella.formats.construction import Outputs
@@ -49,7 +47,8 @@ def segment_sum(node: Node) -> Outputs:
     x, segments = node.input(0), node.vector(node.raw(1))
     count = node.apply("add", node.add(layers.Reduce(ReduceOperation.MAXIMUM), segments), 1)
     zeros = node.add(layers.Expand(), node.like(0, x), node.join(count, node.shape(x, 1)))
-    return compositions.scatter_rows(node, zeros, segments, x, ScatterReduction.ADD)
+    layer = layers.Scatter(ScatterMode.ND, 0, ScatterReduction.ADD)
+    return node.add(layer, zeros, node.reshape(segments, [-1, 1]), x)
 
 
 @operator("DYNAMIC_UPDATE_SLICE")
@@ -95,7 +94,5 @@ def unique(node: Node) -> Outputs:
 
 @operator("BUCKETIZE")
 def bucketize(node: Node) -> Outputs:
-    x = node.add(layers.Unsqueeze(), node.cast(node.input(0), np.float64), [-1])
-    bounds = node.constant(node.options.array(0, "float32").astype(np.float64))
-    passed = node.cast(node.apply("greater_equal", x, bounds), np.int32)
-    return node.add(layers.Reduce(ReduceOperation.SUM, keep_dims=False), passed, [-1])
+    bounds = node.options.array(0, "float32")
+    return compositions.bucket_of(node, node.input(0), bounds, inclusive=True)

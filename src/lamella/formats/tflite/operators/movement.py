@@ -158,13 +158,11 @@ def range_(node: Node) -> Outputs:
 
 @operator("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
 def shuffle_depth(node: Node) -> Outputs:
-    gathers = node.type == "SPACE_TO_DEPTH"
-    shuffle = compositions.space_to_depth if gathers else compositions.depth_to_space
-    return shuffle(node, node.input(0), [node.options.integer(0)] * 2, Layout.NHWC)
+    shuffle = layers.SpaceToDepth if node.type == "SPACE_TO_DEPTH" else layers.DepthToSpace
+    return node.add(shuffle(node.options.integer(0), Layout.NHWC), node.input(0))
 
 
 @operator("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
 def shuffle_batch(node: Node) -> Outputs:
-    gathers = node.type == "SPACE_TO_BATCH_ND"
-    shuffle = compositions.space_to_batch if gathers else compositions.batch_to_space
-    return shuffle(node, node.input(0), node.known(1), _pads(node, 2), node.declared(0).rank)
+    x, into_space = node.input(0), node.type == "BATCH_TO_SPACE_ND"
+    return compositions.shuffle_batch(node, x, node.known(1), _pads(node, 2), into_space=into_space)
