@@ -84,6 +84,11 @@ def _first_part(files: list[ModelFile], formats: list[Format]) -> Part:
                 f"{files[0].name} and {files[1].name} both describe a network; pass one of them, "
                 f"with its weights ({best.format.weights.suffixes[0]})"
             )
+        if best.is_weights and best.certain and other.certain:
+            raise ModelError(
+                f"{files[0].name} and {files[1].name} both hold weights; pass one of them, with "
+                f"the {best.format.model.suffixes[0]} file that describes the network"
+            )
     return best._replace(is_weights=best.is_weights != bool(index))
 
 

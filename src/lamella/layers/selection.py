@@ -115,7 +115,11 @@ _BLOCK = 128  # Boxes judged together: NumPy calls are per block, and late block
 
 
 def survivors(table: Array, most: int, overlap: float) -> list[int]:
-    """Greedy suppression of boxes in falling order of score, each a column of `table`."""
+    """Greedy suppression of boxes in falling order of score, each a column of `table`.
+
+    Its rows are the low corner, the high corner, the area and, optionally, a class. Boxes of
+    different classes do not suppress each other.
+    """
     kept: list[int] = []
     for start in range(0, table.shape[1], _BLOCK):
         if len(kept) >= most:
@@ -136,4 +140,4 @@ def _clashes(a: Array, b: Array, overlap: float) -> Array:
     sides = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
     shared = sides[0] * sides[1]
     clashes: Array = shared / (a[4] + b[4] - shared) > overlap
-    return clashes
+    return clashes & (a[5] == b[5]) if len(a) > 5 else clashes

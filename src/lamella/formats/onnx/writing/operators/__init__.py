@@ -1,6 +1,7 @@
 """Layers as ONNX's operators, with one file a family. Importing a file registers its writers."""
 
 from lamella.formats.onnx.writing.operators import (  # noqa: F401
+    best_detections,
     control,
     detection,
     elementwise,

@@ -1,0 +1,68 @@
+"""A prototxt's layers in one form, whichever of Caffe's three syntaxes it is written in."""
+
+from typing import NamedTuple
+
+from lamella.errors import ModelError
+from lamella.formats.caffe.prototxt import Message
+from lamella.formats.settings import Settings, Value
+
+# The older syntaxes' types, in lower case and without underscores.
+_OLD_TYPES = {
+    name.lower(): name
+    for name in (
+        *("AbsVal", "ArgMax", "BNLL", "HDF5Data", "HDF5Output", "LRN", "MVN", "ReLU", "TanH"),
+        "InnerProduct",
+    )
+} | {"conv": "Convolution", "pool": "Pooling", "softmaxloss": "SoftmaxWithLoss"}
+_OLDEST_SETTINGS = {"kernelsize": "kernel_size", "biasterm": "bias_term", "cropsize": "crop_size"}
+
+
+class Definition(NamedTuple):
+    name: str
+    type: str
+    bottoms: list[str]
+    tops: list[str]
+    settings: Settings  # Those of all its `..._param` messages together.
+    message: Message
+
+
+def define(message: Message, *, old: bool) -> Definition:
+    values: dict[str, list[Value]] = {}
+    for name, groups in message.messages.items():
+        if name.endswith("_param"):
+            for group in groups:
+                values |= group.flattened()
+    own = message
+    if old and message.children("layer"):  # The oldest syntax nests a layer in its connections.
+        own = message.children("layer")[0]
+        values = {_OLDEST_SETTINGS.get(name, name): items for name, items in own.values.items()}
+    type, bottoms, tops = own.settings.word("type"), message.words("bottom"), message.words("top")
+    if old:
+        type = _OLD_TYPES.get(type.replace("_", "").lower(), type.title().replace("_", ""))
+    name = own.settings.word("name", "") or next(iter(tops), type)
+    return Definition(name, type, bottoms, tops, Settings(values), message)
+
+
+def is_deployed(layer: Message, state: Message) -> bool:
+    """Whether a layer's rules put it in the network of the test phase."""
+    if includes := layer.children("include"):
+        return any(_meets(state, rule) for rule in includes)
+    return not any(_meets(state, rule) for rule in layer.children("exclude"))
+
+
+def _meets(state: Message, rule: Message) -> bool:
+    level, stages = state.settings.whole("level", 0), set(state.words("stage"))
+    return (
+        rule.settings.choice("phase", ("train", "test"), "test") == "test"
+        and rule.settings.whole("min_level", level) <= level
+        and rule.settings.whole("max_level", level) >= level
+        and stages.issuperset(rule.words("stage"))
+        and stages.isdisjoint(rule.words("not_stage"))
+    )
+
+
+def input_shapes(names: list[str], shapes: list[list[int]]) -> list[list[int] | None]:
+    """A shape for each input, where the file gives none, one for all, or one each."""
+    if len(shapes) not in (0, 1, len(names)):
+        raise ModelError(f"there are {len(shapes)} shapes for the {len(names)} inputs {names}")
+    return [shapes[index % len(shapes)] or None if shapes else None for index in range(len(names))]

@@ -1,0 +1,190 @@
+"""The layers of SSD and Faster R-CNN that make, decode and choose boxes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.caffe.node import Feature, Node, reads
+from lamella.formats.settings import Settings
+from lamella.graph import OutputSlot
+from lamella.layers.rules import require
+
+_Pair = tuple[float, float]  # x and y, or width and height.
+_MOST_PRIORS = 1 << 12  # In one cell.
+
+
+@reads("PriorBox", "PriorBoxClustered")
+def prior_box(node: Node) -> Feature:
+    """[1, 2, cells * priors * 4]: the corners of every prior, and then their variances."""
+    (grid, image), settings = node.take(2), node.settings
+    require(grid.rank == image.rank == 4, "its bottoms must have 4 axes")
+    offsets = [(settings.real("offset", 0.5),) * 2]
+    if "offset_w" in settings or "offset_h" in settings:
+        offsets = _pairs(settings, "offset_w", "offset_h")
+    extents = _prior_extents(settings)
+    count = len(extents) * len(offsets)
+    require(count <= _MOST_PRIORS, f"{count} priors in each cell are too many")
+    is_x = node.constant(np.tile([True, False], 2 * count))
+
+    def sizes_of(x: OutputSlot) -> OutputSlot:
+        width, height = (node.floats(node.size(x, axis)) for axis in (3, 2))
+        return node.apply("where", is_x, width, height)
+
+    if step := settings.real("step_w", settings.real("step", 0)):
+        pair = [step, settings.real("step_h", step, positive=True)]
+        steps = node.constant(np.tile(np.array(pair, np.float32), 2 * count))
+    else:
+        steps = node.apply("divide", sizes_of(image.tensor), sizes_of(grid.tensor))
+    normalised = settings.flag("normalized_bbox", True)
+    corners = _priors(node, grid.tensor, extents, offsets, steps, inclusive=not normalised)
+    if normalised:
+        corners = node.apply("divide", corners, sizes_of(image.tensor))
+    if settings.flag("clip", True):
+        corners = node.activate("clip", corners, 0, 1)
+    variances = settings.reals("variance", positive=True) or [0.1]
+    require(len(variances) in (1, 4), f"it needs 1 or 4 variances, but has {len(variances)}")
+    spread = node.constant(np.resize(np.array(variances, np.float32), 4 * count))
+    first = node.constant(np.array([True, False]).reshape(2, 1, 1, 1))
+    return Feature(node.shaped(node.apply("where", first, corners, spread), 1, 2, -1), 3, 2)
+
+
+def _pairs(settings: Settings, first: str, second: str) -> list[_Pair]:
+    xs, ys = settings.reals(first), settings.reals(second)
+    require(len(xs) == len(ys), f"it needs as many values of {first} as of {second}")
+    return list(zip(xs, ys, strict=True))
+
+
+def _prior_extents(settings: Settings) -> list[_Pair]:
+    if "width" in settings:
+        return _pairs(settings, "width", "height")
+    settings.real("min_size")
+    least, most = (settings.reals(name, positive=True) for name in ("min_size", "max_size"))
+    require(len(most) in (0, len(least)), "it needs a max_size for each min_size, or none")
+    wanted = settings.reals("aspect_ratio", positive=True)
+    require(len(least) * (len(wanted) + 1) <= _MOST_PRIORS, "it has too many priors in each cell")
+    ratios: list[float] = []
+    for ratio in wanted:
+        if all(abs(ratio - known) >= 1e-6 for known in (1, *ratios)):
+            ratios += [ratio, 1 / ratio] if settings.flag("flip", True) else [ratio]
+    extents: list[_Pair] = []
+    for size, largest in itertools.zip_longest(least, most):
+        squares = [size, math.sqrt(size * largest)] if largest else [size]
+        extents += [(side, side) for side in squares]
+        extents += [(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in ratios]
+    return extents
+
+
+def _priors(
+    node: Node,
+    grid: OutputSlot,
+    extents: Sequence[_Pair],
+    offsets: Sequence[_Pair],
+    steps: OutputSlot | float,
+    *,
+    inclusive: bool,
+) -> OutputSlot:
+    """[height, width, priors * 4]: the corners of each cell's priors, in pixels."""
+    priors = list(itertools.product(extents, offsets))
+    reach = [(-w / 2, -h / 2, w / 2 - inclusive, h / 2 - inclusive) for (w, h), _ in priors]
+    with np.errstate(over="ignore"):
+        reaches = np.array(reach, np.float32).ravel()
+    shifts = np.array([offset * 2 for _, offset in priors], np.float32).ravel()
+    columns = node.shaped(node.positions(grid, 3), -1, 1)
+    rows = node.shaped(node.positions(grid, 2), -1, 1, 1)
+    is_x = node.constant(np.tile([True, False], 2 * len(priors)))
+    cells = node.apply("add", node.apply("where", is_x, columns, rows), node.constant(shifts))
+    return node.apply("add", node.apply("multiply", cells, steps), node.constant(reaches))
+
+
+def _decode(node: Node, codes: OutputSlot, priors: OutputSlot, *, inclusive: bool) -> OutputSlot:
+    """Corners, from shifts of each prior's centre and logarithms of how its size changes."""
+    low, high = node.slice(priors, -1, 0, 2), node.slice(priors, -1, 2)
+    extent = node.linear(node.apply("subtract", high, low), 1, float(inclusive))
+    centre = node.apply("add", low, node.linear(extent, 0.5))
+    centre = node.apply("add", centre, node.apply("multiply", node.slice(codes, -1, 0, 2), extent))
+    half = node.apply("multiply", node.apply("exp", node.slice(codes, -1, 2)), extent)
+    half = node.linear(half, 0.5)
+    return node.concat(-1, node.apply("subtract", centre, half), node.apply("add", centre, half))
+
+
+def _clip_to_image(node: Node, corners: OutputSlot, height_and_width: OutputSlot) -> OutputSlot:
+    last = node.linear(node.add(layers.Gather(), height_and_width, [1, 0, 1, 0]), 1, -1)
+    return node.activate("relu", node.apply("minimum", corners, last))
+
+
+def _limit(settings: Settings, name: str, default: int) -> int | None:
+    count = settings.whole(name, default)
+    return count if count > 0 else None
+
+
+def _overlap(settings: Settings, name: str, default: float) -> float:
+    return min(settings.real(name, default, positive=True), 1.0)
+
+
+@reads("DetectionOutput")
+def detection_output(node: Node) -> Feature:
+    (locations, confidences, prior_boxes, *image), settings = node.take(3, 4), node.settings
+    classes = settings.whole("num_classes", least=1)
+    inclusive = not settings.flag("normalized_bbox", True)
+    kinds = 1 if settings.flag("share_location", True) else classes
+    codes = node.shaped(locations.tensor, 0, -1, kinds, 4)
+    if settings.flag("loc_pred_transposed"):
+        codes = node.add(layers.Gather(3), codes, [1, 0, 3, 2])
+
+    def plane(index: int) -> OutputSlot:
+        values = node.slice(node.slice(prior_boxes.tensor, 0, 0, 1), 1, index, index + 1)
+        return node.shaped(values, node.size(codes, 1), 1, 4)
+
+    if not settings.flag("variance_encoded_in_target"):
+        codes = node.apply("multiply", codes, plane(1))
+    if settings.choice("code_type", ("corner", "center_size"), "corner", first=1) == "corner":
+        corners = node.apply("add", plane(0), codes)
+    else:
+        corners = _decode(node, codes, plane(0), inclusive=inclusive)
+    if settings.flag("clip") and inclusive:
+        require(bool(image), "clipping boxes in pixels needs the image as a fourth bottom")
+        corners = _clip_to_image(node, corners, node.floats(node.shape(image[0].tensor, 2)))
+    elif settings.flag("clip"):
+        corners = node.activate("clip", corners, 0, 1)
+    best = layers.BestDetections(
+        max_detections=_limit(settings, "keep_top_k", -1),
+        candidates_per_class=_limit(settings, "top_k", -1),
+        score_threshold=settings.real("confidence_threshold", 0),
+        iou_threshold=_overlap(settings, "nms_threshold", 0.3),
+        background=settings.whole("background_label_id", 0),
+        inclusive=inclusive,
+    )
+    rows = node.add(best, corners, node.shaped(confidences.tensor, 0, -1, classes))
+    return Feature(node.shaped(rows, 1, 1, -1, 7), 4, 1)
+
+
+@reads("Proposal")
+def proposal(node: Node) -> list[Feature]:
+    """Faster R-CNN's regions, as rows of (image, *corners), and their scores."""
+    (scores, deltas, image_sizes), settings = node.take(3), node.settings
+    stride, base = (settings.whole(name, 16, least=1) for name in ("feat_stride", "base_size"))
+    ratios = settings.reals("ratio", positive=True) or [0.5, 1, 2]
+    scales = settings.reals("scale", positive=True) or [8, 16, 32]
+    require(len(ratios) * len(scales) <= _MOST_PRIORS, "it has too many anchors in each cell")
+    extents = []
+    for ratio, scale in itertools.product(ratios, scales):
+        width = math.floor(base / math.sqrt(ratio) + 0.5)
+        extents.append((scale * width, scale * math.floor(width * ratio + 0.5)))
+    centre = (base / stride / 2,) * 2
+    anchors = _priors(node, scores.tensor, extents, [centre], float(stride), inclusive=True)
+    codes = node.shaped(node.transpose(deltas.tensor, 0, 2, 3, 1), 1, -1, 1, 4)
+    corners = _decode(node, codes, node.shaped(anchors, -1, 1, 4), inclusive=True)
+    sizes = node.apply("floor", node.slice(node.shaped(image_sizes.tensor, -1), 0, 0, 2))
+    objects = node.transpose(node.slice(scores.tensor, 1, len(extents)), 0, 2, 3, 1)
+    best = layers.BestDetections(
+        max_detections=_limit(settings, "post_nms_topn", 300),
+        candidates_per_class=_limit(settings, "pre_nms_topn", 6000),
+        iou_threshold=_overlap(settings, "nms_thresh", 0.7),
+        inclusive=True,
+    )
+    rows = node.add(best, _clip_to_image(node, corners, sizes), node.shaped(objects, 1, -1, 1))
+    regions = node.concat(1, node.slice(rows, 1, 0, 1), node.slice(rows, 1, 3))
+    return [Feature(regions, 2, 5), Feature(node.slice(rows, 1, 2, 3), 2, 1)]

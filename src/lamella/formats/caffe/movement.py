@@ -1,0 +1,179 @@
+"""Layers that rearrange or resample elements."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.errors import UnsupportedError
+from lamella.formats.caffe.node import Feature, Node, reads
+from lamella.formats.construction import ENDLESS
+from lamella.graph import OutputSlot
+from lamella.layers.resize import Coordinates
+from lamella.layers.rules import positive_axis, require
+from lamella.limits import MOST_AXES
+
+
+@reads("Split")
+def split(node: Node) -> list[Feature]:
+    return [node.input()] * node.output_count
+
+
+@reads("Identity")
+def identity(node: Node) -> Sequence[Feature]:
+    return node.take(1, len(node.inputs))
+
+
+@reads("Concat")
+def concat(node: Node) -> Feature:
+    inputs, axis = node.take(1, len(node.inputs)), node.axis(1, "axis", "concat_dim")
+    channels = [x.channels or 0 for x in inputs]
+    total = (sum(channels) if all(channels) else 0) if axis == 1 else max(channels)
+    return Feature(node.concat(axis, *(x.tensor for x in inputs)), inputs[0].rank, total or None)
+
+
+@reads("Slice")
+def slice_(node: Node) -> list[Feature]:
+    x, axis, count = node.input(), node.axis(1, "axis", "slice_dim"), node.output_count
+    points = node.settings.wholes("slice_point", least=1)
+    if not points:
+        if axis == 1 and x.channels:
+            require(x.channels % count == 0, f"{count} tops do not divide {x.channels} channels")
+            x = x._replace(channels=x.channels // count)
+        return [x.becomes(y) for y in node.add_many(layers.Split(axis, count), x.tensor)]
+    bounds = [0, *points, x.channels if axis == 1 and x.channels else ENDLESS]
+    spans = list(itertools.pairwise(bounds))
+    require(len(spans) == count, f"{count} tops need {count - 1} slice_points, not {len(points)}")
+    require(all(a < b for a, b in spans), f"the slice_points {points} must rise, within the axis")
+    return [
+        Feature(
+            node.slice(x.tensor, axis, start, end),
+            x.rank,
+            x.channels if axis != 1 else None if end == ENDLESS else end - start,
+        )
+        for start, end in spans
+    ]
+
+
+@reads("Crop")
+def crop(node: Node) -> Feature:
+    (x, like), axis = node.take(2), node.axis(2)
+    offsets, axes = node.settings.wholes("offset", least=0) or [0], range(axis, x.rank)
+    require(len(offsets) in (1, len(axes)), f"it needs 1 or {len(axes)} offsets")
+    starts = node.sizes(*offsets * (len(axes) // len(offsets)))
+    sizes = node.shape(like.tensor, axis)
+    y = node.add(layers.Slice(), x.tensor, starts, node.apply("add", starts, sizes), axes)
+    # A Slice clamps its bounds. This refuses a bottom that is too small.
+    y = node.shaped(y, *[0] * axis, sizes)
+    return Feature(y, x.rank, x.channels if axis > 1 else like.channels)
+
+
+@reads("Permute")
+def permute(node: Node) -> Feature:
+    x, order = node.input(), node.settings.wholes("order", least=0)
+    order += [axis for axis in range(x.rank) if axis not in order]
+    require(len(order) == x.rank, f"the order {order} does not fit a bottom of {x.rank} axes")
+    channels = x.channels if order[1:2] == [1] else None
+    return Feature(node.transpose(x.tensor, *order), x.rank, channels)
+
+
+@reads("Flatten")
+def flatten(node: Node) -> Feature:
+    x, first = node.input(), node.axis(1)
+    last = positive_axis(node.settings.whole("end_axis", -1), x.rank)
+    require(first <= last, f"end_axis {last} comes before axis {first}")
+    rest = [node.shape(x.tensor, last + 1)] if last + 1 < x.rank else []
+    y = node.shaped(x.tensor, *[0] * first, -1, *rest)
+    return Feature(y, x.rank - (last - first), x.channels if first > 1 else None)
+
+
+@reads("Reshape")
+def reshape(node: Node) -> Feature:
+    x, *like = node.take(1, 2)
+    if like:
+        return like[0].becomes(node.shaped(x.tensor, node.shape(like[0].tensor)))
+    sizes, count = node.settings.wholes("dim", least=-1), node.settings.whole("num_axes", -1, -1)
+    first = positive_axis(node.settings.whole("axis", 0), x.rank + 1)
+    end = x.rank if count == -1 else first + count
+    rank = first + len(sizes) + x.rank - end
+    require(end <= x.rank and rank <= MOST_AXES, f"the shape does not fit {x.rank} axes")
+    rest = [node.shape(x.tensor, end)] if end < x.rank else []
+    y = node.shaped(x.tensor, *[0] * first, *sizes, *rest)
+    second = [*[0] * first, *sizes, -1, -1][1]
+    return Feature(y, rank, None if second < 0 else second or x.channels)
+
+
+@reads("Tile")
+def tile(node: Node) -> Feature:
+    x, axis, count = node.input(), node.axis(1), node.settings.whole("tiles", least=1)
+    y = node.add(layers.Tile(), x.tensor, [count if a == axis else 1 for a in range(x.rank)])
+    return Feature(y, x.rank, x.channels and x.channels * (count if axis == 1 else 1))
+
+
+@reads("ShuffleChannel")
+def shuffle_channels(node: Node) -> Feature:
+    x, groups = node.input(rank=4), node.settings.whole("group", 1, least=1)
+    y = node.shaped(x.tensor, 0, groups, -1, node.shape(x.tensor, 2))
+    return x.becomes(node.shaped(node.transpose(y, 0, 2, 1, 3, 4), node.shape(x.tensor)))
+
+
+@reads("Reorg")
+def reorganise(node: Node) -> Feature:
+    x, settings = node.input(rank=4), node.settings
+    if settings.flag("reverse"):
+        raise UnsupportedError("a reversed Reorg is not supported")
+    stride = settings.whole("reorg_stride", settings.whole("stride", 2, least=1), least=1)
+    return Feature(node.reorganise(x.tensor, stride), 4, x.channels and x.channels * stride**2)
+
+
+@reads("Interp")
+def interpolate(node: Node) -> Feature:
+    """DeepLab's and PSPNet's resize, whose factors count the gaps between pixels."""
+    (x, *like), settings = node.take(1, 2), node.settings
+    if settings.whole("pad_beg", 0) or settings.whole("pad_end", 0):
+        raise UnsupportedError("pad_beg and pad_end are not supported")
+    if not like and ("zoom_factor" in settings or "shrink_factor" in settings):
+        gaps = node.apply("subtract", node.shape(x.tensor, 2), 1)
+        gaps = node.apply("divide", gaps, settings.whole("shrink_factor", 1, least=1))
+        gaps = node.apply("multiply", gaps, settings.whole("zoom_factor", 1, least=1))
+        sizes = node.apply("add", gaps, 1)
+    else:
+        sizes = _stated_sizes(node, like)
+    return x.becomes(_bilinear(node, x.tensor, sizes, Coordinates.ALIGN_CORNERS))
+
+
+@reads("Resize", "Resample")
+def resize(node: Node) -> Feature:
+    (x, *like), settings = node.take(1, 2), node.settings
+    methods = ("nearest", "linear", "bilinear", "opencv_linear")
+    method = settings.choice("type" if "type" in settings else "interpolation", methods, "", 1)
+    zoom = settings.real("zoom_factor", settings.real("factor", 0))
+    factors = [settings.real(f"zoom_factor_{axis}", zoom) for axis in "yx"]
+    if like or min(factors) <= 0:
+        sizes = _stated_sizes(node, like)
+    elif all(factor.is_integer() and factor < 2**16 for factor in factors):
+        sizes = node.apply("multiply", node.shape(x.tensor, 2), node.sizes(*map(int, factors)))
+    else:
+        sizes = node.floats(node.shape(x.tensor, 2))
+        sizes = node.cast(node.apply("multiply", sizes, node.constant(factors)), np.int64)
+    coordinates = Coordinates.ASYMMETRIC
+    if method == "opencv_linear" or settings.flag("half_pixel_centers"):
+        coordinates = Coordinates.HALF_PIXEL
+    elif settings.flag("align_corners"):
+        coordinates = Coordinates.ALIGN_CORNERS
+    if method != "nearest":
+        return x.becomes(_bilinear(node, x.tensor, sizes, coordinates))
+    if coordinates != Coordinates.ASYMMETRIC:
+        raise UnsupportedError("nearest with align_corners or half_pixel_centers is not supported")
+    return x.becomes(node.resize_nearest(x.tensor, sizes))
+
+
+def _stated_sizes(node: Node, like: Sequence[Feature]) -> OutputSlot:
+    if like:
+        return node.shape(like[0].tensor, 2)
+    return node.sizes(*(node.settings.whole(name, least=1) for name in ("height", "width")))
+
+
+def _bilinear(node: Node, x: OutputSlot, sizes: OutputSlot, coordinates: Coordinates) -> OutputSlot:
+    return node.add(layers.Resize(layers.Interpolation.LINEAR, coordinates, axes=(2, 3)), x, sizes)

@@ -1,0 +1,104 @@
+"""What a layer type's function is given: one layer of the prototxt, and the means to build it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.caffe.definitions import Definition
+from lamella.formats.named_layers import NamedLayer
+from lamella.graph import Array, Network, OutputSlot
+from lamella.layers.rules import positive_axis
+
+
+class Feature(NamedTuple):
+    """A tensor, with its rank and, if that is known, the size of its axis 1."""
+
+    tensor: OutputSlot
+    rank: int
+    channels: int | None = None
+
+    def becomes(self, tensor: OutputSlot) -> "Feature":
+        return self._replace(tensor=tensor)
+
+
+class WeightsError(ModelError):
+    """The weights do not fit the layer."""
+
+
+class Node(NamedLayer):
+    """Raise ModelError for a wrong layer, and UnsupportedError for one that becomes a StandIn."""
+
+    def __init__(
+        self,
+        network: Network,
+        definition: Definition,
+        inputs: Sequence[Feature],
+        blobs: Sequence[Array] | None,
+    ) -> None:
+        super().__init__(network, definition.name, definition.type)
+        self.definition, self.settings, self.inputs = definition, definition.settings, inputs
+        self.blobs = blobs  # None if there is no weights file.
+
+    @property
+    def output_count(self) -> int:
+        return len(self.definition.tops)
+
+    def take(self, least: int = 1, most: int | None = None) -> Sequence[Feature]:
+        """The inputs, of which there must be `least`, or up to `most`."""
+        if not least <= len(self.inputs) <= (most or least):
+            wanted = f"at least {least}" if len(self.inputs) < least else f"at most {most or least}"
+            raise ModelError(f"it has {len(self.inputs)} bottoms, but takes {wanted}")
+        return self.inputs
+
+    def input(self, rank: int | None = None) -> Feature:
+        """The only input."""
+        (x,) = self.take()
+        if rank not in (None, x.rank):
+            raise ModelError(f"its bottom has {x.rank} axes, but must have {rank}")
+        return x
+
+    def axis(self, default: int, *names: str) -> int:
+        """The axis of the first input that `axis` or an older setting names, from the front."""
+        name = next((name for name in names if name in self.settings), "axis")
+        return positive_axis(self.settings.whole(name, default), self.inputs[0].rank)
+
+    def stored(self, count: int) -> Sequence[Array]:
+        """The layer's weights, of which there must be `count`."""
+        if self.blobs is None:
+            raise UnsupportedError(
+                "it has no weights; give the caffemodel too: load(prototxt, weights)"
+            )
+        if len(self.blobs) != count:
+            raise WeightsError(f"it needs {count} blobs of weights, but got {len(self.blobs)}")
+        return self.blobs
+
+    def weights(self, blob: Array, *shape: int | None) -> OutputSlot:
+        """Add a blob in the shape that the layer needs. One size may be None, for any.
+
+        Old files pad every shape to four axes, so axes of one element do not count.
+        """
+        known = math.prod(size for size in shape if size is not None)
+        sizes = [blob.size // known if size is None else size for size in shape]
+        if [size for size in sizes if size != 1] != [size for size in blob.shape if size != 1]:
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise WeightsError(f"it needs weights of [{wanted}], but got {list(blob.shape)}")
+        return self.blob(blob.reshape(sizes))
+
+    def along(self, x: OutputSlot, axis: int, count: int, rank: int) -> OutputSlot:
+        """A tensor of `count` axes, made to broadcast from `axis` on against one of `rank`."""
+        if axis + count > rank:
+            raise ModelError(f"{count} axes from axis {axis} on do not fit a bottom of {rank}")
+        return self.shaped(x, *[0] * count, *[1] * (rank - axis - count))
+
+
+Reader: TypeAlias = Callable[[Node], Feature | Sequence[Feature]]
+READERS: dict[str, Reader] = {}
+
+
+def reads(*types: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(types, reader))
+        return reader
+
+    return register

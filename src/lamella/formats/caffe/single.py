@@ -1,0 +1,66 @@
+"""Caffe's layers one at a time, for networks that a program builds or completes by hand."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.caffe.definitions import Definition, define
+from lamella.formats.caffe.node import READERS, Feature, Node
+from lamella.formats.caffe.prototxt import Message, parse
+from lamella.formats.files import ModelFile
+from lamella.formats.settings import Settings
+from lamella.graph import Array, Network, OutputSlot, registry
+
+
+def build_layer(
+    network: Network,
+    name: str,
+    type: str,
+    parameters: Mapping[str, Any],
+    inputs: Sequence[tuple[OutputSlot, int]],
+    blobs: Sequence[Array],
+    count: int,
+) -> list[OutputSlot]:
+    """Add a layer that reads these tensors of these ranks, and return `count` outputs or more."""
+    tensors = [tensor for tensor, _ in inputs]
+    settings = Settings({key: _listed(key, value) for key, value in parameters.items()})
+    if type == "Slice":
+        count = max(count, len(settings.wholes("slice_point")) + 1, settings.whole("num_split", 1))
+    definition = Definition(name, type, [], [name] * count, settings, Message())
+    node = Node(network, definition, [Feature(*x) for x in inputs], blobs)
+    if registry.lookup(type):
+        outputs = node.custom(tensors, settings, blobs, count)
+    elif type in READERS:
+        results = READERS[type](node)
+        outputs = [x.tensor for x in ([results] if isinstance(results, Feature) else results)]
+    else:
+        raise UnsupportedError(
+            f"layer {name!r} has the unknown type {type!r}; register a class for it, "
+            f"or choose from {', '.join(sorted(READERS))}"
+        )
+    if len(outputs) < count:
+        raise ModelError(f"its output {count - 1} is read, but it has only {len(outputs)}")
+    return [
+        node.name_output(x, f"{name}.{index}" if index else name, first=not index)
+        for index, x in enumerate(outputs)
+    ]
+
+
+def definitions_of(model: ModelFile) -> dict[str, Definition]:
+    """A prototxt's layers, by the names that the reader gives them."""
+    net = parse(model)
+    found = [
+        define(x, old=key == "layers") for key in ("layers", "layer") for x in net.children(key)
+    ]
+    by_top = {top: x for x in found if x.type == "Convolution" for top in x.tops}
+    return by_top | {x.name: x for x in found}
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    items = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if not all(isinstance(item, str | int | float | np.number) for item in items):
+        raise ModelError(f"the parameter {name!r} must be numbers or text, but is {value!r:.60}")
+    return [item.item() if isinstance(item, np.number) else item for item in items]

@@ -1,0 +1,46 @@
+"""Parsing a cfg file into its sections."""
+
+import re
+from typing import NamedTuple
+
+from lamella.errors import ModelError
+from lamella.formats.files import ModelFile
+from lamella.formats.settings import Settings, Value, value_of
+
+_ALIASES = {
+    "network": "net",
+    "conv": "convolutional",
+    "conn": "connected",
+    "max": "maxpool",
+    "avg": "avgpool",
+    "soft": "softmax",
+}
+
+
+class Section(NamedTuple):
+    type: str
+    line: int
+    settings: Settings
+
+
+def parse(file: ModelFile) -> list[Section]:
+    """The [net] section, and then one for each layer."""
+    sections: list[tuple[str, int, dict[str, list[Value]]]] = []
+    for number, line in enumerate(file.text().split("\n"), 1):
+        # Spaces mean nothing anywhere, and editors leave end-of-file marks and zero-width ones.
+        text = re.sub(r"[#;].*|[\s\0\x1a\u200b\ufeff]", "", line)
+        name, equals, values = text.partition("=")
+        if header := re.fullmatch(r"\[(\w+)\]", text):
+            sections.append((_ALIASES.get(header[1], header[1]), number, {}))
+        elif equals and sections:
+            sections[-1][2][name] = [value_of(word) for word in values.split(",") if word]
+        elif text:
+            wanted = "a [section] or a name=value" if sections else "a Darknet cfg file's [net]"
+            raise ModelError(
+                f"{file.name}, line {number}: expected {wanted}, but found {line.strip()[:40]!r}"
+            )
+    if not sections or sections[0][0] != "net":
+        raise ModelError(f"{file.name} is not a Darknet cfg file: it does not begin with [net]")
+    if len(sections) == 1:
+        raise ModelError(f"{file.name} has no layers after [net]; is it cut short?")
+    return [Section(type, line, Settings(values)) for type, line, values in sections]

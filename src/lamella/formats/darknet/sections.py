@@ -1,0 +1,233 @@
+"""The sections that compute features."""
+
+from lamella import layers
+from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.construction import ENDLESS
+from lamella.formats.darknet.state import Feature, State
+from lamella.formats.named_layers import NamedLayer
+from lamella.formats.settings import Settings
+from lamella.graph import Array, OutputSlot
+
+# For each activation: OpenCV's type, and the arguments of an Activation layer.
+_ACTIVATIONS: dict[str, tuple[str, str, float | None, float | None]] = {
+    "relu": ("ReLU", "relu", None, None),
+    "leaky": ("ReLU", "leaky_relu", 0.1, None),
+    "relie": ("ReLU", "leaky_relu", 0.01, None),
+    "relu6": ("ReLU6", "clip", 0, 6),
+    "hardtan": ("ReLU6", "clip", -1, 1),
+    "swish": ("Swish", "silu", None, None),
+    "silu": ("Swish", "silu", None, None),
+    "mish": ("Mish", "mish", None, None),
+    "logistic": ("Sigmoid", "sigmoid", None, None),
+    "tanh": ("TanH", "tanh", None, None),
+    "elu": ("ELU", "elu", None, None),
+    "selu": ("Selu", "selu", None, None),
+    "gelu": ("GeluApproximation", "gelu_tanh", None, None),
+}
+
+
+def activation(state: State, name: str, x: OutputSlot) -> OutputSlot:
+    if name not in _ACTIVATIONS:
+        build = state.builder(name, name)
+        return build.finish(build.add(layers.StandIn(name, "the activation is unknown"), x))
+    type, kind, alpha, beta = _ACTIVATIONS[name]
+    build = state.builder(name, type)
+    return build.finish(build.activate(kind, x, alpha, beta))
+
+
+def refuse(settings: Settings, *names: str) -> None:
+    """Stop at the settings that would change the result, and that Lamella does not have."""
+    for name in names:
+        if settings.word(name, "0") not in ("0", "none"):
+            raise UnsupportedError(f"{name}={settings.word(name)} is not supported")
+
+
+def convolutional(state: State, settings: Settings) -> Feature:
+    refuse(settings, "flipped", "xnor", "binary", "antialiasing", "share_index", "coordconv")
+    x = state.last
+    filters, size = settings.whole("filters", least=1), settings.whole("size", least=1)
+    groups, stride = settings.whole("groups", 1, least=1), _strides(settings, 1)
+    dilation = settings.whole("dilation", 1, least=1)
+    padding = size // 2 if settings.flag("pad") else settings.whole("padding", 0, least=0)
+    if x.channels % groups or filters % groups:
+        raise ModelError(f"{groups} groups do not divide {x.channels} channels, {filters} filters")
+    padding *= dilation
+    normalised = settings.flag("batch_normalize")
+    shape = (filters, x.channels // groups, size, size)
+    weights = state.weights.take_filters(shape, normalised=normalised)
+    build = state.builder("conv", "Convolution")
+    if weights is None:
+        y = _untrained(build, x.tensor)
+    else:
+        layer = layers.Convolution(
+            stride=stride,
+            dilation=dilation,
+            pre_padding=padding,
+            post_padding=padding,
+            groups=groups,
+        )
+        y = build.finish(build.add(layer, x.tensor, *_blobs(build, *weights)))
+    y = _normalise(state, y, weights) if normalised else y
+    return _slid(y, filters, x, (size - 1) * dilation + 1 - 2 * padding, stride)
+
+
+def connected(state: State, settings: Settings) -> Feature:
+    x, count = state.last, settings.whole("output", 1, least=1)
+    normalised = settings.flag("batch_normalize")
+    shape = (count, x.channels * x.height * x.width)
+    weights = state.weights.take_filters(shape, normalised=normalised)
+    build = state.builder("fullyConnected", "InnerProduct")
+    if weights is None:
+        y = _untrained(build, x.tensor)
+    else:
+        matrix, *bias = _blobs(build, *weights)
+        rows, columns = build.add(layers.Flatten(), x.tensor), build.transpose(matrix, 1, 0)
+        y = build.finish(build.add(layers.MatMul(), rows, columns, *bias))
+    return Feature(_normalise(state, y, weights) if normalised else y, count, 1, 1)
+
+
+def _blobs(build: NamedLayer, kernels: Array, vectors: Array) -> list[OutputSlot]:
+    return [build.blob(kernels), *map(build.blob, vectors if len(vectors) == 1 else ())]
+
+
+def _normalise(state: State, x: OutputSlot, weights: tuple[Array, Array] | None) -> OutputSlot:
+    build = state.builder("bn", "BatchNorm")
+    if weights is None:
+        return _untrained(build, x)
+    mean, variance, scale, bias = (build.blob(weights[1][row]) for row in (2, 3, 1, 0))
+    return build.finish(build.add(layers.BatchNormalization(1e-6), x, scale, bias, mean, variance))
+
+
+def _untrained(build: NamedLayer, x: OutputSlot) -> OutputSlot:
+    reason = "it has no weights; give the .weights file too: load(cfg, weights)"
+    return build.finish(build.add(layers.StandIn(build.origin.type, reason), x))
+
+
+def _strides(settings: Settings, default: int) -> tuple[int, int]:
+    both = settings.whole("stride", default, least=1)
+    return settings.whole("stride_y", both, least=1), settings.whole("stride_x", both, least=1)
+
+
+def _slid(y: OutputSlot, channels: int, x: Feature, loss: int, stride: tuple[int, int]) -> Feature:
+    """The result of sliding a window, which is `loss` wider than the padding, over a feature."""
+    height, width = (x.height - loss) // stride[0] + 1, (x.width - loss) // stride[1] + 1
+    return Feature(y, channels, max(height, 1), max(width, 1))
+
+
+def maxpool(state: State, settings: Settings) -> Feature:
+    refuse(settings, "maxpool_depth", "antialiasing")
+    x, size, stride = state.last, settings.whole("size", 2, least=1), _strides(settings, 2)
+    padding = settings.whole("padding", size - 1, least=0)
+    layer = layers.Pooling(
+        layers.PoolingKind.MAX,
+        size,
+        stride=stride,
+        pre_padding=padding // 2,
+        post_padding=padding - padding // 2,
+    )
+    build = state.builder("pool", "Pooling")
+    return _slid(build.finish(build.add(layer, x.tensor)), x.channels, x, size - padding, stride)
+
+
+def avgpool(state: State, settings: Settings) -> Feature:
+    x, build = state.last, state.builder("avgpool", "Pooling")
+    return Feature(build.finish(build.reduce("mean", x.tensor, [2, 3])), x.channels, 1, 1)
+
+
+def crop(state: State, settings: Settings) -> Feature:
+    x = state.last
+    height, width = (settings.whole(name, least=1) for name in ("crop_height", "crop_width"))
+    top, left = (x.height - height) // 2, (x.width - width) // 2
+    if top < 0 or left < 0:
+        raise ModelError(f"cannot crop {height}x{width} out of {x.height}x{x.width}")
+    build = state.builder("crop", "Slice")
+    y = build.add(layers.Slice(), x.tensor, [top, left], [top + height, left + width], [2, 3])
+    y = build.finish(y)
+    if not settings.flag("noadjust"):
+        state.number += 1
+        build = state.builder("adjust_crop", "Scale")
+        y = build.finish(build.linear(y, 2, -1))
+    return Feature(y, x.channels, height, width)
+
+
+def softmax(state: State, settings: Settings) -> Feature:
+    refuse(settings, "tree")
+    if settings.whole("groups", 1) != 1:
+        raise UnsupportedError("a softmax in groups is not supported")
+    x, build = state.last, state.builder("softmax", "Softmax")
+    logits = build.linear(x.tensor, 1 / settings.real("temperature", 1, positive=True))
+    return x.becomes(build.finish(build.add(layers.Softmax(1), logits)))
+
+
+def identity(state: State, settings: Settings) -> Feature:
+    return state.last.becomes(state.builder("identity", "Identity").finish(state.last.tensor))
+
+
+def route(state: State, settings: Settings) -> Feature:
+    parts = state.sources(settings, "layers")
+    groups, chosen = settings.whole("groups", 1, least=1), settings.whole("group_id", 0, least=0)
+    if groups > 1:
+        for index, x in enumerate(parts):
+            if x.channels % groups or chosen >= groups:
+                raise ModelError(f"{x.channels} channels have no group {chosen} of {groups}")
+            count, build = x.channels // groups, state.builder("slice", "Slice")
+            y = build.finish(build.slice(x.tensor, 1, chosen * count, (chosen + 1) * count))
+            parts[index] = x._replace(tensor=y, channels=count)
+            state.number += len(parts) > 1
+    elif len(parts) == 1:
+        return parts[0].becomes(state.builder("identity", "Identity").finish(parts[0].tensor))
+    if len(parts) == 1:
+        return parts[0]
+    build = state.builder("concat", "Concat")
+    y = build.finish(build.concat(1, *(x.tensor for x in parts)))
+    return parts[0]._replace(tensor=y, channels=sum(x.channels for x in parts))
+
+
+def shortcut(state: State, settings: Settings) -> Feature:
+    refuse(settings, "weights_type")
+    x, others = state.last, state.sources(settings, "from")
+    build = state.builder("shortcut", "Eltwise")
+    y = build.linear(x.tensor, settings.real("alpha", 1))
+    for other in others:
+        term = build.linear(_fitted(build, other, x), settings.real("beta", 1) or 1)
+        y = build.apply("add", y, term)
+    return x.becomes(build.finish(y))
+
+
+def _fitted(build: NamedLayer, x: Feature, target: Feature) -> OutputSlot:
+    """A shortcut's source, sampled down to the target's size and given as many channels."""
+    y, step = x.tensor, x.width // target.width
+    if step > 1 and target.width > 1:
+        y = build.add(layers.Slice(), y, [0, 0], [ENDLESS, ENDLESS], [2, 3], [step, step])
+    if x.channels < target.channels:
+        return build.add(layers.Pad(), y, [0, target.channels - x.channels], 0.0, [1])
+    return build.slice(y, 1, 0, target.channels) if x.channels > target.channels else y
+
+
+def scale_channels(state: State, settings: Settings) -> Feature:
+    x, build = state.sources(settings, "from")[0], state.builder("scale_channels", "Scale")
+    factors = state.last.tensor
+    if not settings.flag("scale_wh"):
+        factors = build.shaped(factors, 0, x.channels, 1, 1)
+    return x.becomes(build.finish(build.apply("multiply", x.tensor, factors)))
+
+
+def sam(state: State, settings: Settings) -> Feature:
+    x, build = state.sources(settings, "from")[0], state.builder("sam", "Eltwise")
+    return x.becomes(build.finish(build.apply("multiply", state.last.tensor, x.tensor)))
+
+
+def upsample(state: State, settings: Settings) -> Feature:
+    x, stride = state.last, settings.whole("stride", 1, least=1)
+    build = state.builder("upsample", "Resize")
+    y = build.resize_nearest(x.tensor, [float(stride)] * 2)
+    y = build.finish(build.linear(y, settings.real("scale", 1)))
+    return Feature(y, x.channels, x.height * stride, x.width * stride)
+
+
+def reorg(state: State, settings: Settings) -> Feature:
+    refuse(settings, "reverse")
+    x, stride = state.last, settings.whole("stride", 2, least=1)
+    build = state.builder("reorg", "Reorg")
+    y = build.finish(build.reorganise(x.tensor, stride))
+    return _slid(y, x.channels * stride * stride, x, stride, (stride, stride))

@@ -1,0 +1,54 @@
+"""What reading one section needs to know of those before it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from lamella.errors import ModelError
+from lamella.formats.darknet.weights import Weights
+from lamella.formats.named_layers import NamedLayer
+from lamella.formats.settings import Settings
+from lamella.graph import Network, OutputSlot
+
+
+class Feature(NamedTuple):
+    """A section's output, with the sizes that it has for an input of the declared size."""
+
+    tensor: OutputSlot
+    channels: int
+    height: int
+    width: int
+
+    def becomes(self, tensor: OutputSlot) -> "Feature":
+        return self._replace(tensor=tensor)
+
+
+class State:
+    def __init__(self, net: Settings) -> None:
+        self.network, self.weights = Network(), Weights(None)
+        channels = net.whole("channels", 3, least=1)
+        height, width = (net.whole(name, 416, least=1) for name in ("height", "width"))
+        tensor = self.network.add_input("data", ("batch", channels, "height", "width"))
+        self.image = Feature(tensor, channels, height, width)
+        self.features: list[Feature] = []
+        self.number = 0  # What OpenCV's names count: mostly sections, but a few count twice.
+        self._names: Counter[str] = Counter()
+
+    @property
+    def last(self) -> Feature:
+        return self.features[-1] if self.features else self.image
+
+    def sources(self, settings: Settings, name: str) -> list[Feature]:
+        """The outputs of the sections that a setting lists, from the front or from here back."""
+        settings.whole(name)
+        for index in settings.wholes(name):
+            if not -len(self.features) <= index < len(self.features):
+                raise ModelError(
+                    f"{name} refers to layer {index}, but {len(self.features)} come before it"
+                )
+        return [self.features[index] for index in settings.wholes(name)]
+
+    def builder(self, stem: str, type: str, *, numbered: bool = True) -> NamedLayer:
+        name = f"{stem}_{self.number}" if numbered else stem
+        repeats = self._names[name]
+        self._names[name] += 1
+        return NamedLayer(self.network, f"{name}_{repeats}" if repeats else name, type)

@@ -1,0 +1,102 @@
+"""Building the layers of Caffe and Darknet models, which OpenCV's users address by name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.formats.construction import ENDLESS, Builder, Operand
+from lamella.formats.settings import Settings
+from lamella.graph import Array, Constant, Layer, Network, Origin, OutputSlot, registry
+from lamella.layers.resize import Coordinates, Rounding
+
+
+class NamedLayer(Builder):
+    """Adds the layers that stand for one layer of such a model, whose tensors are all float32.
+
+    The last of them takes its name, so `network.tensors()[name]` is its first output. Its weights
+    are the constants `name:blob_0`, `name:blob_1` and so on, in OpenCV's order. Whatever follows
+    from them is left for the optimiser to fold, so that they can still be replaced.
+    """
+
+    def __init__(self, network: Network, name: str, type: str) -> None:
+        super().__init__(network, Origin(name, type))
+        self._blob_count = 0
+
+    def _place(self, layer: Layer, sources: Sequence[OutputSlot]) -> list[OutputSlot]:
+        # Not with a slash, since "conv1/concat" could well be the name of a later layer.
+        layer.name = f"{self.origin.name}:{layer.type.lower()}"
+        self.layers.append(self.network.add(layer, *sources))
+        return list(layer.outputs)
+
+    def like(self, value: Operand, other: OutputSlot) -> OutputSlot:
+        return self.operand(value)  # Floats meet only data here, and integers only sizes.
+
+    def blob(self, value: Array) -> OutputSlot:
+        """The next of the layer's weights."""
+        x = self.add(Constant(value))
+        self.network.rename(x.layer, f"{self.origin.name}:blob_{self._blob_count}")
+        x.name = x.layer.name
+        self._blob_count += 1
+        return x
+
+    def custom(
+        self, inputs: Sequence[OutputSlot], settings: Settings, blobs: Sequence[Array], count: int
+    ) -> list[OutputSlot]:
+        """The layer that the user has registered for this type."""
+        layer = registry.create(self.origin.type, settings.plain(), blobs, count)
+        return self.add_many(layer, *inputs)
+
+    def finish(self, x: OutputSlot) -> OutputSlot:
+        """Give the first result the layer's name, and return it."""
+        x = self.name_output(x, self.origin.name, first=True)
+        x.name = x.layer.name
+        return x
+
+    # Short forms of what the compositions use most.
+
+    def linear(self, x: OutputSlot, scale: float, shift: float = 0.0) -> OutputSlot:
+        return x if (scale, shift) == (1, 0) else self.activate("linear", x, scale, shift)
+
+    def reduce(self, operation: str, x: OutputSlot, axes: Sequence[int]) -> OutputSlot:
+        """A reduction that keeps its axes."""
+        return self.add(layers.Reduce(layers.ReduceOperation(operation)), x, axes)
+
+    def floats(self, x: OutputSlot) -> OutputSlot:
+        return self.cast(x, np.float32)
+
+    def positions(self, x: OutputSlot, axis: int) -> OutputSlot:
+        """0, 1, 2 and so on along one of a tensor's axes, as a vector of floats."""
+        return self.floats(self.add(layers.Range(), 0, self.scalar(self.size(x, axis)), 1))
+
+    def sizes(self, *parts: OutputSlot | int) -> OutputSlot:
+        """Sizes and vectors of sizes, as one vector."""
+        if all(isinstance(part, int) for part in parts):
+            return self.constant(np.array(parts, np.int64))
+        return self.join(*([part] if isinstance(part, int) else part for part in parts))
+
+    def shaped(self, x: OutputSlot, *sizes: OutputSlot | int) -> OutputSlot:
+        """A reshape in which 0 keeps a size, and -1 takes what is left."""
+        return self.add(layers.Reshape(), x, self.sizes(*sizes))
+
+    def transpose(self, x: OutputSlot, *order: int) -> OutputSlot:
+        return self.add(layers.Transpose(order), x)
+
+    def slice(self, x: OutputSlot, axis: int, start: int, end: int = ENDLESS) -> OutputSlot:
+        return self.add(layers.Slice(), x, [start], [end], [axis])
+
+    def concat(self, axis: int, *parts: Operand) -> OutputSlot:
+        return self.add(layers.Concat(axis), *parts)
+
+    def resize_nearest(self, x: OutputSlot, sizes_or_scales: Operand) -> OutputSlot:
+        resize = layers.Resize(
+            layers.Interpolation.NEAREST, Coordinates.ASYMMETRIC, Rounding.FLOOR, axes=(2, 3)
+        )
+        return self.add(resize, x, sizes_or_scales)
+
+    def reorganise(self, x: OutputSlot, stride: int) -> OutputSlot:
+        """YOLO v2's reorg. It has the shape of a space-to-depth, but shuffles differently."""
+        blocks = self.shaped(x, 0, -1, stride, self.size(x, 3), stride)
+        channels = self.apply("multiply", self.size(x, 1), stride * stride)
+        plane = self.apply("divide", self.shape(x, 2), stride)
+        return self.shaped(self.transpose(blocks, 0, 2, 4, 1, 3), 0, channels, plane)

@@ -1,0 +1,107 @@
+"""Priors, detections and proposals against OpenCV."""
+
+import numpy as np
+import pytest
+
+import lamella
+from tests.support.caffe_text import declare, layer, normal
+from tests.support.opencv_models import assert_like_opencv, run
+
+VARIANCES = "variance: [0.1, 0.1, 0.2, 0.2]"
+
+
+def check(text, inputs, folder, **options):
+    header = declare(**{name: x.shape for name, x in inputs.items()})
+    return assert_like_opencv("caffe", header + text, None, inputs, folder, **options)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"min_size: 10 {VARIANCES}",
+        f"min_size: [8, 9] max_size: [12, 30] aspect_ratio: [2, 0.5, 1, 3] clip: false {VARIANCES}",
+        "min_size: 10 aspect_ratio: 2 flip: false step: 8 offset: 0.25 variance: 0.3",
+        f"width: [4, 9] height: [7, 3] step_h: 6 step_w: 9 {VARIANCES}",
+        f"min_size: 9 offset_h: [0.25, 0.75] offset_w: [0.5, 0.1] {VARIANCES}",
+        f"min_size: 9 max_size: 12 normalized_bbox: false clip: false {VARIANCES}",
+    ],
+)
+def test_priors(settings, tmp_path):
+    text = layer("PriorBox", f"prior_box_param {{ {settings} }}", "grid data")
+    check(text, {"grid": normal(2, 3, 4, 5), "data": normal(2, 3, 30, 44)}, tmp_path)
+
+
+def detector(images=1, classes=4, kinds=1, cells=(6, 7), prior="", **settings):
+    settings = {
+        "num_classes": classes,
+        "share_location": str(kinds == 1).lower(),
+        "background_label_id": 0,
+        "code_type": "CENTER_SIZE",
+        "keep_top_k": 30,
+        "confidence_threshold": 0.2,
+    } | settings
+    nms = f"nms_param {{ nms_threshold: 0.4 top_k: {settings.pop('top_k', 25)} }}"
+    words = " ".join(f"{name}: {value}" for name, value in settings.items())
+    sizes = "min_size: 14 max_size: 20 aspect_ratio: 2 flip: false"
+    prior = f"prior_box_param {{ {sizes} clip: false {prior} {VARIANCES} }}"
+    text = layer("PriorBox", prior, "grid data", "priors")
+    text += layer(
+        "DetectionOutput", f"detection_output_param {{ {words} {nms} }}", "loc conf priors data"
+    )
+    count = 3 * cells[0] * cells[1]
+    scores = np.random.default_rng(3).permutation(images * count * classes).astype(np.float32)
+    return text, {
+        "grid": normal(images, 1, *cells),
+        "data": normal(images, 3, 40, 48),
+        "loc": normal(images, count * kinds * 4) * 0.4,
+        "conf": (scores / scores.size).reshape(images, -1),
+    }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"images": 3, "confidence_threshold": 0.96},
+        {"images": 2, "kinds": 4, "background_label_id": 2},
+        {"code_type": "CORNER", "clip": "true"},
+        {"classes": 2, "keep_top_k": 200, "top_k": -1},
+        {"keep_top_k": 5, "top_k": 2, "background_label_id": 9},
+        {"cells": (30, 30), "classes": 2, "top_k": -1, "keep_top_k": 40},
+        {"loc_pred_transposed": 1},
+        {"normalized_bbox": "false", "prior": "normalized_bbox: false", "clip": "true"},
+    ],
+    ids=str,
+)
+def test_detections(settings, tmp_path):
+    check(*detector(**settings), tmp_path)
+
+
+def test_detections_on_generated_code(tmp_path):
+    check(*detector(images=2), tmp_path, backends=["cpu", "reference"])
+
+
+def detections(**settings):
+    text, inputs = detector(**settings)
+    header = declare(**{name: x.shape for name, x in inputs.items()})
+    return run(lamella.load((header + text).encode()), inputs)["out"]
+
+
+def test_no_detections_leave_rows_of_zeros():
+    rows = detections(confidence_threshold=2)
+    assert rows.shape == (1, 1, 30, 7) and not rows.any()
+
+
+def test_without_keep_top_k_every_detection_has_a_row():
+    np.testing.assert_array_equal(detections(keep_top_k=-1), detections(keep_top_k=4 * 25))
+
+
+def test_proposals(tmp_path):
+    settings = "feat_stride: 8 ratio: [0.5, 1, 2] scale: [1, 2] pre_nms_topn: 150 post_nms_topn: 40"
+    text = layer("Proposal", f"proposal_param {{ {settings} }}", "scores deltas sizes", "rois")
+    inputs = {
+        "scores": abs(normal(1, 12, 6, 7)),
+        "deltas": normal(1, 24, 6, 7) * 0.2,
+        "sizes": np.array([[48, 56, 1.5]], np.float32),
+    }
+    check(text, inputs, tmp_path)
