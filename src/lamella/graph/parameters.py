@@ -20,7 +20,7 @@ _LONGEST = 64  # Elements of an array that are written out. Weights are blobs, n
 def to_text(layer: Layer) -> str:
     identity = {"type": layer.type, "name": layer.name, "backend": layer.backend}
     entries = {key: value for key, value in identity.items() if value} | layer.attributes
-    return json.dumps(_encoded(entries), ensure_ascii=False)
+    return json.dumps(encoded(entries), ensure_ascii=False)
 
 
 def from_parameters(
@@ -81,16 +81,17 @@ def _construct(cls: type[Layer], values: dict[str, Any]) -> Layer:
     return cls(**values)
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
+    """An attribute in the types that JSON has."""
     if isinstance(value, np.ndarray):
         form = {"dtype": value.dtype.name, "shape": value.shape}
-        return form | ({"values": _encoded(value.tolist())} if value.size <= _LONGEST else {})
+        return form | ({"values": encoded(value.tolist())} if value.size <= _LONGEST else {})
     if isinstance(value, Mapping):
-        return {str(key): _encoded(item) for key, item in value.items()}
+        return {str(key): encoded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_encoded(item) for item in value]
+        return [encoded(item) for item in value]
     if isinstance(value, np.generic):
-        return _encoded(value.item())
+        return encoded(value.item())
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return np.dtype(value).name
     if isinstance(value, str | int | float | None):

@@ -72,9 +72,15 @@ def create(
         raise ModelError(f"{cls.__name__}.from_parameters returned {layer!r}, not a layer")
     if layer.custom:
         layer.type = type_name
+        vars(layer)["_made_from"] = dict(parameters)
     if output_count is not None and type(layer).output_count is Layer.output_count:
         layer.expect_outputs(output_count)
     return layer
+
+
+def made_from(layer: Layer) -> dict[str, Any]:
+    """The parameters that `create` made a user's layer from, for saving it again."""
+    return dict(vars(layer).get("_made_from", {}))
 
 
 def fingerprint() -> tuple[str, ...]:

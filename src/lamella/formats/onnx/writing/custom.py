@@ -13,6 +13,7 @@ from lamella.formats.onnx.writing.draft import Draft
 from lamella.formats.onnx.writing.formulas import write_pointwise
 from lamella.formats.onnx.writing.values import Node, Value
 from lamella.graph import Kind, Layer, TensorDescription, ValueNeeded, describe_layer, registry
+from lamella.graph.parameters import encoded
 from lamella.layers.elementwise import Pointwise
 from lamella.sizes import Trace
 
@@ -40,22 +41,31 @@ def write_custom(draft: Draft, layer: Layer, *inputs: Value) -> Value | Sequence
 
 def _attributes(layer: Layer, name: str) -> dict[str, Any]:
     """Each parameter as an attribute and, where that would change it, as JSON too."""
-    given, texts = layer.attributes, json.loads(layer.parameters)
-    accepted = inspect.signature(type(layer).__init__).parameters
+    own, accepted = layer.attributes, inspect.signature(type(layer).__init__).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
-        given = {key: value for key, value in given.items() if key in accepted}
-    attributes = {key: _attribute(value) for key, value in given.items()}
-    exact = {
-        key: texts[key]
-        for key, value in given.items()
-        if not isinstance(value, np.ndarray) and not _is_exact(value, attributes[key])
-    }
-    try:
-        registry.create(name, attributes | exact, output_count=len(layer.outputs))
-    except ModelError as error:
-        if type(layer).from_parameters.__func__ is Layer.from_parameters.__func__:  # type: ignore[attr-defined]
-            raise UnsupportedError(f"its attributes would not make it again: {error}") from None
-    return attributes | {EXACT_PARAMETERS: json.dumps(exact) if exact else None}
+        own = {key: value for key, value in own.items() if key in accepted}
+    problem = "it would have other attributes"
+    # A class need not keep its parameters under their names, so those that made it may serve.
+    for given in (own, registry.made_from(layer)):
+        attributes = {key: _attribute(value) for key, value in given.items()}
+        exact = {
+            key: encoded(value)
+            for key, value in given.items()
+            if not isinstance(value, np.ndarray) and not _is_exact(value, attributes[key])
+        }
+        try:
+            twin = registry.create(name, attributes | exact, output_count=len(layer.outputs))
+        except ModelError as error:
+            problem = str(error)
+            continue
+        if json.dumps(encoded(twin.attributes), sort_keys=True) == json.dumps(
+            encoded(layer.attributes), sort_keys=True
+        ):
+            return attributes | {EXACT_PARAMETERS: json.dumps(exact) if exact else None}
+    raise UnsupportedError(
+        f"loading would not make the same layer again ({problem}); keep each parameter in an "
+        "attribute of its name, and start the names of other attributes with an underscore"
+    )
 
 
 def _attribute(value: Any) -> Any:

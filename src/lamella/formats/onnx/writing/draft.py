@@ -84,6 +84,19 @@ class Draft:
         self.graph.nodes.append(node)
         return list(node.outputs)
 
+    def give(self, value: Value) -> Value:
+        """Make a value an output of this subgraph, where one of its own nodes must give it once."""
+        if value.node not in self.graph.nodes or value in self.graph.outputs:
+            value = self.add("Identity", value)
+        self.graph.outputs.append(value)
+        return value
+
+    def branch(self, condition: Value, then: Draft, otherwise: Draft) -> list[Value]:
+        """Add an If between two finished subgraphs."""
+        outputs = list(map(Value.either, then.graph.outputs, otherwise.graph.outputs))
+        graphs = {"then_branch": then.graph, "else_branch": otherwise.graph}
+        return self.append(Node("If", [condition], outputs, graphs))
+
     def _add_wider(self, schema: Any, node: Node, refused: int) -> list[Value]:
         """Compute in a wider type where ONNX's operator lacks the given one."""
         formal, value = schemas.parameter(schema.inputs, refused), node.inputs[refused]

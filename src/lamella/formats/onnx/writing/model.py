@@ -17,6 +17,7 @@ from onnx import (
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.onnx.ordering import outer_names
 from lamella.formats.onnx.writing.draft import Draft
+from lamella.formats.onnx.writing.fusing import fuse_dynamic_quantization
 from lamella.formats.onnx.writing.schemas import add_attributes, definitions, refused_input
 from lamella.formats.onnx.writing.values import Graph, Node, Value, type_code
 from lamella.formats.onnx.writing.walk import write_layers
@@ -45,7 +46,8 @@ def to_model_proto(network: Network, store: Store = store_inside) -> ModelProto:
         draft.graph.outputs.append(_output(draft, edge, value))
     if draft.blockers:
         raise UnsupportedError("the network cannot be written as ONNX:", draft.blockers)
-    draft.graph.prune(set(), lambda node: node.kept)
+    fuse_dynamic_quantization(draft.graph)
+    draft.graph.prune(set())
 
     model, serialiser = ModelProto(), _Serialiser(draft.graph)
     serialiser.fill(model.graph, draft.graph)

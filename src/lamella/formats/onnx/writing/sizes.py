@@ -23,12 +23,12 @@ class Sizes:
         self._trace = Trace()
         self._written: dict[int, Value] = {}
 
-    def trace(self, x: Value, rank: int) -> tuple[Size, ...]:
+    def trace(self, x: Value, rank: int, multiple: int = 1) -> tuple[Size, ...]:
         """A tensor's shape for a layer's own rules to work on, with variables for open sizes."""
         shape: list[Size] = []
         for axis in range(rank):
             fixed = x.size(axis)
-            shape.append(self._trace.variable(_LARGE) if fixed is None else fixed)
+            shape.append(self._trace.variable(_LARGE * multiple) if fixed is None else fixed)
             if fixed is None:
                 self._axes[id(shape[-1])] = x, axis
         return tuple(shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ class Value:
     constant: Array | None = None  # Without a node, this makes the value an initializer.
     node: Node | None = None
     name: str = ""
+    # For one that may be dead: the predicates of Switches, and what each must be for it to live.
+    alive_if: frozenset[tuple[Value, bool]] = frozenset()
 
     @staticmethod
     def of(array: Array) -> Value:
@@ -53,9 +55,14 @@ class Value:
             raise UnsupportedError(f"ONNX needs {what} as a fixed number, but it is open")
         return size
 
-    def alike(self) -> Value:
-        """Another value of the same type and shape."""
-        return Value(self.dtype, self.shape, self.kind, self.optional)
+    def either(self, other: Value) -> Value:
+        """What holds for a value that may be this one or the other."""
+        shape = None
+        if self.shape is not None and other.shape is not None and self.rank == other.rank:
+            pairs = zip(self.shape, other.shape, strict=True)
+            shape = tuple(a if a == b else None for a, b in pairs)
+        dtype = other.dtype if self.dtype is None else self.dtype
+        return Value(dtype, shape, self.kind, self.optional or other.optional)
 
     def type_proto(self) -> TypeProto:
         if self.dtype is None:
@@ -85,17 +92,17 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
-    def prune(self, used: set[Value], keep: Callable[[Node], bool]) -> None:
+    def prune(self, used: set[Value]) -> None:
         """Drop the nodes that nothing needs, and add all that the rest read to `used`."""
         used.update(self.outputs)
         needed = []
         for node in reversed(self.nodes):
-            if keep(node) or not used.isdisjoint(node.outputs):
+            if node.kept or not used.isdisjoint(node.outputs):
                 needed.append(node)
                 used.update(filter(None, node.inputs), node.captures.values())
                 for body in node.attributes.values():
                     if isinstance(body, Graph):
-                        body.prune(used, keep)
+                        body.prune(used)
         self.nodes = needed[::-1]
 
 

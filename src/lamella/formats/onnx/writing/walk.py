@@ -8,6 +8,7 @@ from lamella import layers
 from lamella.errors import LamellaError, UnsupportedError
 from lamella.formats.onnx.writing.custom import write_custom
 from lamella.formats.onnx.writing.draft import WRITERS, Draft
+from lamella.formats.onnx.writing.routing import where_alive
 from lamella.formats.onnx.writing.values import Node, Value
 from lamella.graph import (
     Constant,
@@ -42,14 +43,6 @@ def write_layers(draft: Draft, network: Network, inputs: Sequence[Value]) -> lis
     return [values[output.sources[0]] for output in network.outputs]
 
 
-def own_output(draft: Draft, value: Value) -> Value:
-    """The value as an output of the draft's graph, which one of its nodes must give, and once."""
-    if value.node not in draft.graph.nodes[::-1] or value in draft.graph.outputs:
-        value = draft.add("Identity", value)
-    draft.graph.outputs.append(value)
-    return value
-
-
 def _write(draft: Draft, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
     if isinstance(layer, Constant):
         return [Value(layer.value.dtype, layer.value.shape, constant=layer.value)]
@@ -59,22 +52,27 @@ def _write(draft: Draft, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
     if known is not None and not named:
         return known
     start = len(draft.graph.nodes)
-    if not isinstance(layer, _TAKE_OPTIONALS):
-        inputs = [draft.add("OptionalGetElement", x) if x.optional else x for x in inputs]
-    try:
+
+    def write(draft: Draft, inputs: list[Value]) -> Sequence[Value]:
+        if not isinstance(layer, _TAKE_OPTIONALS):
+            inputs = [draft.add("OptionalGetElement", x) if x.optional else x for x in inputs]
         written = WRITERS.get(type(layer), write_custom)(draft, layer, *inputs)
+        return [written] if isinstance(written, Value) else written
+
+    guarded = any(x.alive_if for x in inputs) and not isinstance(layer, layers.Merge)
+    try:
+        results = list(where_alive(draft, inputs, write) if guarded else write(draft, inputs))
     except UnsupportedError as error:
         draft.blockers.append(f"{layer.label}: {error}")
         return draft.append(Node(layer.type, [], [Value() for _ in layer.outputs]))
     except LamellaError as error:
         raise type(error)(f"{layer.label}: {error}") from None
-    results = [written] if isinstance(written, Value) else list(written)
     if not named and len(draft.graph.nodes) == start:
         return results
     for index, value in enumerate(results):
         if value.node not in draft.graph.nodes[start:] or value in results[:index]:
             results[index] = draft.add("Identity", value)
-            results[index].constant = value.constant
+            results[index].constant, results[index].alive_if = value.constant, value.alive_if
     for node in draft.graph.nodes[start:]:
         node.owner = node.owner or layer.name
     for value, folded in zip(results, known or (), strict=False):
@@ -87,7 +85,7 @@ def _write(draft: Draft, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
 
 
 def _known_outputs(layer: Layer, inputs: Sequence[Value]) -> list[Value] | None:
-    """The outputs, if they are short and follow from constants and ranks alone."""
+    """The outputs, if they follow from ranks and short vectors of constants alone."""
     if type(layer) not in WRITERS or isinstance(layer, layers.Quantize | layers.Dequantize):
         return None
     arrays = [value.constant for value in inputs]
@@ -95,7 +93,7 @@ def _known_outputs(layer: Layer, inputs: Sequence[Value]) -> list[Value] | None:
         return _known_shape(layer, inputs[0])
     if isinstance(layer, layers.CastLike) and inputs[1].dtype is not None:
         arrays[1] = np.empty(0, inputs[1].dtype)
-    if not arrays or any(array is None or array.size > SHORT for array in arrays):
+    if not arrays or any(x is None or x.size > SHORT or x.ndim > 1 for x in arrays):
         return None
     described = [TensorDescription.of(array) for array in arrays]
     try:

@@ -11,7 +11,7 @@ from lamella.errors import ModelError
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.operators.movement import relabel
 from lamella.formats.onnx.writing.values import Node, Value
-from lamella.formats.onnx.writing.walk import own_output, write_layers
+from lamella.formats.onnx.writing.walk import write_layers
 from lamella.graph import Kind, Network, element_type
 
 
@@ -28,14 +28,6 @@ def _write_body(draft: Draft, body: Network, inputs: Sequence[Value]) -> list[Va
     return results
 
 
-def _either(a: Value, b: Value) -> Value:
-    """What holds for a value that may be one or the other."""
-    shape = None
-    if a.shape is not None and b.shape is not None and a.rank == b.rank:
-        shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
-    return Value(b.dtype if a.dtype is None else a.dtype, shape, a.kind, a.optional or b.optional)
-
-
 @writes(layers.If)
 def branch(draft: Draft, layer: layers.If, condition: Value, *captures: Value) -> list[Value]:
     bodies = layer.then_body, layer.else_body
@@ -46,13 +38,11 @@ def branch(draft: Draft, layer: layers.If, condition: Value, *captures: Value) -
     results = [_write_body(arm, body, captures) for arm, body in zip(arms, bodies, strict=True)]
     if len(results[0]) != len(results[1]):
         raise ModelError("the branches must give equally many outputs")
-    outputs = list(map(_either, *results))
-    for arm, values in zip(arms, results, strict=True):
-        for value, output in zip(values, outputs, strict=True):
-            wrap = output.optional and not value.optional
-            own_output(arm, arm.add("Optional", value) if wrap else value)
-    graphs = {"then_branch": arms[0].graph, "else_branch": arms[1].graph}
-    return draft.append(Node("If", [condition], outputs, graphs))
+    for pair in zip(*results, strict=True):
+        for arm, y in zip(arms, pair, strict=True):
+            wrap = not y.optional and any(other.optional for other in pair)
+            arm.give(arm.add("Optional", y) if wrap else y)
+    return draft.branch(condition, *arms)
 
 
 @writes(layers.Loop)
@@ -75,7 +65,7 @@ def loop(draft: Draft, layer: layers.Loop, trips: Value, condition: Value, *rest
             break
         shapes = held
     for value in (body.scalar(proceed), *results):
-        own_output(body, value)
+        body.give(value)
     last = [Value(y.dtype, s, y.kind, y.optional) for y, s in zip(results, shapes, strict=False)]
     stacks = [
         Value(y.dtype, None if y.shape is None else (None, *y.shape)) for y in results[len(last) :]
@@ -100,7 +90,7 @@ def sequence_map(draft: Draft, layer: layers.SequenceMap, *inputs: Value) -> lis
     mapped = inputs[: layer.mapped]
     body = draft.subgraph([Value(x.dtype, x.shape) for x in mapped])
     results = _write_body(body, layer.body, [*body.graph.inputs, *inputs[layer.mapped :]])
-    outputs = [Value(own_output(body, y).dtype, None, Kind.SEQUENCE) for y in results]
+    outputs = [Value(body.give(y).dtype, None, Kind.SEQUENCE) for y in results]
     return draft.append(Node("SequenceMap", list(mapped), outputs, {"body": body.graph}))
 
 

@@ -28,7 +28,7 @@ _ACTIVATIONS = {
     "thresholded_relu": ("ThresholdedRelu", "alpha"),
 }
 
-writes(layers.Formula, AdditiveMask)(write_pointwise)
+writes(layers.Formula, layers.FakeQuantization, AdditiveMask)(write_pointwise)
 
 
 @writes(layers.Elementwise)

@@ -1,16 +1,22 @@
 """Layers that reshape, reorder, cut, join, pad and index."""
 
+import math
+
 import numpy as np
 
 from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.formulas import write_operation
+from lamella.formats.onnx.writing.sizes import Sizes
 from lamella.formats.onnx.writing.values import Value
 from lamella.formula.operations import kind_of
+from lamella.layers.blocks import BlockShuffle
+from lamella.layers.window import per_axis
+from lamella.sizes import product
 
 
-@writes(layers.Identity)
-def identity(draft: Draft, layer: layers.Identity, x: Value) -> Value:
+@writes(layers.Identity, layers.Debug)
+def identity(draft: Draft, layer: layers.Identity | layers.Debug, x: Value) -> Value:
     return x
 
 
@@ -29,6 +35,8 @@ def range_(draft: Draft, layer: layers.Range, *bounds: Value) -> Value:
 def reshape(draft: Draft, layer: layers.Reshape, x: Value, shape: Value) -> Value:
     shape = draft.vector(shape)
     y = draft.add("Reshape", x, shape, allowzero=layer.allow_zero or None)
+    if y.shape is None and shape.constant is not None:
+        y.shape = tuple(size if size > 0 else None for size in shape.constant.tolist())
     return _of_rank(y, shape.size(0))
 
 
@@ -61,6 +69,24 @@ def relabel(draft: Draft, layer: layers.Relabel, x: Value) -> Value:
         return draft.add("Einsum", x, equation=f"{layer.source}->{layer.target}")
     places = layer.places(rank)
     return draft.add("Transpose", x, perm=[places.index(axis) for axis in range(rank)])
+
+
+@writes(layers.DepthToSpace, layers.SpaceToDepth, layers.BatchToSpace, layers.SpaceToBatch)
+def block_shuffle(draft: Draft, layer: BlockShuffle, x: Value) -> Value:
+    rank = np.size(layer.block) + 2 if np.ndim(layer.block) else x.known_rank()
+    block = per_axis(layer.block, rank - 2, "block", least=1)
+    square = rank == 4 and block[0] == block[1] and x.dtype == np.float32
+    if square and layer.holder == "channel" and layer.layout == layers.Layout.NCHW:
+        return draft.add(type(layer).__name__, x, blocksize=block[0])
+    sizes = Sizes(draft)
+    before, after, digits = layer.digits(sizes.trace(x, rank, math.prod(block)))
+    old, new = ([name for axis in axes for name in axis] for axes in (before, after))
+    y = draft.add("Reshape", x, sizes.vector([digits[name] for name in old]), allowzero=1)
+    y = draft.add("Transpose", y, perm=[old.index(name) for name in new])
+    shape = [product(digits[name] for name in axis) for axis in after]
+    y = draft.add("Reshape", y, sizes.vector(shape), allowzero=1)
+    y.shape = tuple(size if isinstance(size, int) else None for size in shape)
+    return y
 
 
 @writes(layers.Concat)

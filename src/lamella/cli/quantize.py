@@ -1,0 +1,185 @@
+"""`lamella quantize`: an 8-bit model from a float one, and what that cost and gained."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lamella import files, formats, quantization
+from lamella.analysis.samples import made_up_inputs
+from lamella.batch.items import Items
+from lamella.cli import options
+from lamella.cli.convert import refuse_overwriting
+from lamella.cli.display import note, plain, print_json, progress_display
+from lamella.cli.inputs import one_run
+from lamella.cli.options import option
+from lamella.errors import InputError
+from lamella.graph import Array, Network, TensorSpec
+from lamella.images import Fit, Preparation
+
+_MEASURED = 8  # Calibration samples that the report runs again.
+_OPEN_SIZE = 16  # In made-up inputs.
+
+
+def quantize(
+    model: options.Model,
+    out: Annotated[Path, option("FILE.onnx", "Where to save the model.", "--out", "-o")],
+    samples: Annotated[
+        list[str] | None,
+        typer.Argument(help="Typical inputs: folders, patterns, pictures, .npy or .npz files."),
+    ] = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Find ranges on every run. It needs no samples.")
+    ] = False,
+    calibration: Annotated[
+        quantization.Calibration, typer.Option(help="percentile leaves outliers out of a range.")
+    ] = quantization.Calibration.MINMAX,
+    percentile: Annotated[float, option("P", "The share that is kept at either end.")] = 99.99,
+    per_channel: Annotated[
+        bool, typer.Option("--per-channel/--per-tensor", help="What each scale of weights serves.")
+    ] = True,
+    activation_type: Annotated[str, option("uint8|int8", "The codes between layers.")] = "uint8",
+    input_type: Annotated[str, option("float32|int8|uint8", "What the model takes.")] = "float32",
+    output_type: Annotated[str, option("float32|int8|uint8", "What the model gives.")] = "float32",
+    exclude: Annotated[
+        list[str] | None, option("NAME", "Keep this layer, or type of layer, float. Repeatable.")
+    ] = None,
+    check: Annotated[
+        list[str] | None, option("FILES", "Measure on these, and not on the samples. Repeatable.")
+    ] = None,
+    shape: options.Shape = None,
+    size: options.Size = None,
+    fit: options.Fitting = Fit.CROP,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    deviation: options.Deviation = None,
+    bgr: options.Bgr = False,
+    weights: options.Weights = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantise a model to 8 bits, save it as ONNX, and report its error, size and speed.
+
+    Pictures are prepared as by `lamella run`. A .npz file holds one sample, by input name.
+
+    Example: lamella quantize resnet50.onnx photos/ --out resnet50_int8.onnx
+    """
+    out = out.expanduser()
+    files.check_destination(out, ".onnx")
+    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
+    shapes = options.parse_shapes(shape)
+    if not samples and not dynamic:
+        raise InputError("there are no samples; name a folder of typical inputs, or pass --dynamic")
+    paths, held_out = _find(samples, out), _find(check, out)
+    network, sources = formats.read(model, weights)
+    refuse_overwriting(out, sources)
+    specs = [edge.spec for edge in network.inputs]
+    with progress_display() as progress:
+        small = quantization.quantize(
+            network,
+            None if dynamic else _Samples(paths, specs, preparation),
+            calibration=calibration,
+            percentile=percentile,
+            per_channel=per_channel,
+            activation_type=activation_type,
+            input_type=input_type,
+            output_type=output_type,
+            exclude=exclude or (),
+            dynamic=dynamic,
+            threads=threads,
+            progress=progress,
+        )
+        report, basis = None, "the files of --check" if held_out else "the samples"
+        if held_out or paths:
+            chosen = _Samples(
+                held_out or paths[:: math.ceil(len(paths) / _MEASURED)], specs, preparation
+            )
+            report = quantization.measure(
+                network, small, chosen, threads=threads, progress=progress
+            )
+    if report is None:
+        report, basis = _on_made_up_inputs(network, small, shapes, threads), "made-up inputs"
+    formats.save(small, out)
+    _show(out, small, report, basis, as_json)
+
+
+def _find(sources: Sequence[str] | None, out: Path) -> list[Path]:
+    paths = sorted(Items(sources, out)) if sources else []
+    if sources and not paths:
+        raise InputError(f"there are no pictures, .npy or .npz files in {', '.join(sources)}")
+    return paths
+
+
+class _Sample(dict[str, Array]):
+    label: str
+
+
+@dataclasses.dataclass
+class _Samples:
+    """Reads each file only when its turn comes."""
+
+    paths: Sequence[Path]
+    specs: Sequence[TensorSpec]
+    preparation: Preparation
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __iter__(self) -> Iterator[_Sample]:
+        for path in self.paths:
+            sample = _Sample(one_run([str(path)], self.specs, self.preparation))
+            sample.label = str(path)
+            yield sample
+
+
+def _on_made_up_inputs(
+    network: Network, small: Network, shapes: dict[str, tuple[int, ...]], threads: int | None
+) -> quantization.Report | None:
+    specs = [edge.spec for edge in network.inputs]
+    later = itertools.chain.from_iterable((spec.shape or ())[1:] for spec in specs)
+    usual = {} if shapes else {size: (_OPEN_SIZE,) for size in later if isinstance(size, str)}
+    try:
+        inputs = made_up_inputs(specs, None, usual | shapes)
+        return quantization.measure(network, small, [inputs], threads=threads)
+    except InputError as error:
+        if shapes:
+            raise
+        note(
+            f"warning: nothing is measured, since made-up inputs do not fit; pass --check. {error}"
+        )
+        return None
+
+
+def _show(
+    out: Path, small: Network, report: quantization.Report | None, basis: str, as_json: bool
+) -> None:
+    codings = {
+        "input": quantization.input_codings(small),
+        "output": quantization.output_codings(small),
+    }
+    if as_json:
+        record: dict[str, Any] = {"file": str(out), "file_bytes": out.stat().st_size}
+        for side, found in codings.items():
+            record[f"{side}s"] = {
+                n: c._asdict() | {"dtype": c.dtype.name} for n, c in found.items()
+            }
+        if report is not None:
+            record |= vars(report) | {"measured_on": basis}
+            record |= {key: record[key]._asdict() for key in ("weight_bytes", "seconds")}
+            for key in ("errors", "layers"):
+                record[key] = {n: e if math.isfinite(e) else None for n, e in record[key].items()}
+        print_json(record)
+        return
+    lines = [f"saved {out}"]
+    lines += (
+        f"{side} {name}: {dtype} codes, scale {scale:.8g}, zero point {zero}"
+        for side, found in codings.items()
+        for name, (scale, zero, dtype) in found.items()
+    )
+    if report is not None:
+        lines += (f"measured on {basis}", *str(report).split("\n"))
+    print(*map(plain, lines), sep="\n")

@@ -1,0 +1,59 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lamella import load, quantization
+from tests.support.onnx_graph import Graph
+from tests.support.saving import normal
+
+
+@pytest.fixture(autouse=True)
+def photos(folder):
+    g = Graph()
+    x = g.Relu(g.Conv(g.input(("n", 1), 3, 6, 6), g.weights(4, 3, 3, 3), name="conv"))
+    (folder / "m.onnx").write_bytes(g.model(g.MatMul(g.Flatten(x), g.weights(64, 9), name="dense")))
+    (folder / "my photos").mkdir()
+    for name in ("green.png", "blue.png"):
+        Image.open(name).save(folder / "my photos" / name.upper())
+    (folder / "my photos" / "notes.txt").write_text("not a sample")
+
+
+def test_a_folder_of_pictures(lamella):
+    outcome = lamella("quantize m.onnx 'my photos' -o small.onnx --scale 255 --input-type uint8")
+    assert outcome.code == 0
+    assert "input x0: uint8 codes, scale 1, zero point 0" in outcome.out
+    for word in ("weights:", "time:", "over 2 samples", "conv", "dense"):
+        assert word in outcome.out
+    assert quantization.input_codings(load("small.onnx"))["x0"] == (1, 0, np.uint8)
+
+
+def test_arrays_and_files_to_check_on(lamella):
+    np.savez("one.npz", x0=normal(9, 3, 6, 6))
+    np.save("other.npy", normal(1, 3, 6, 6) * 0.7)
+    outcome = lamella("quantize m.onnx one.npz -o s.onnx --check other.npy --exclude dense --json")
+    report = json.loads(outcome.out)
+    assert list(report["layers"]) == ["conv"] and report["measured_on"] == "the files of --check"
+    assert 0 < max(report["errors"].values()) < 0.05
+    assert report["weight_bytes"]["after"] < report["weight_bytes"]["before"]
+
+
+def test_dynamic_mode_needs_no_samples(lamella):
+    outcome = lamella("quantize m.onnx --dynamic --out small.onnx")
+    assert "measured on made-up inputs" in outcome.out
+    assert load("small.onnx").layer("dense").type == "QuantizedMatMul"
+
+
+def test_mistakes_name_the_file_and_write_nothing(lamella, folder):
+    (folder / "empty").mkdir()
+    np.save("nan.npy", np.full((1, 3, 6, 6), np.nan, "f"))
+    for line, message in [
+        ("", "there are no samples"),
+        ("empty", "no pictures, .npy or .npz files in empty"),
+        ("nan.npy", "nan.npy: input 'x0' holds NaN"),
+        ("a.npy", "a.npy: input 'x0' must have rank 4"),
+    ]:
+        outcome = lamella(f"quantize m.onnx {line} --out small.onnx")
+        assert outcome.code == 1 and message in outcome.err
+    assert not (folder / "small.onnx").exists()
