@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,11 +28,18 @@ def test_help_lists_every_command_and_imports_none():
     assert not modules & {*HEAVY, "numpy"}
 
 
-@pytest.mark.parametrize("command", ["run", "bench"])
+@pytest.mark.parametrize(
+    "command", ["run", "batch", "bench", "inspect", "draw", "profile", "compare"]
+)
 def test_the_help_of_a_command_imports_nothing_heavy(command):
     text, modules = imported_by(command, "--help")
     assert "--threads" in text
     assert not modules & HEAVY
+
+
+def test_the_manual_has_every_command():
+    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    assert [name for name in COMMANDS if f"`lamella {name}`" not in manual] == []
 
 
 def test_version(lamella):

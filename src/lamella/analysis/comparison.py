@@ -191,14 +191,16 @@ class _Trial:
         order = [slot for slot in self.slots if slot in watched]
         network, twins = self._copy()
         _return_only(network, [twins[slot] for slot in order])
-        engine = compile(network, **{**self.options, "outputs": None})
+        engine = compile(network, **{k: v for k, v in self.options.items() if k != "outputs"})
         observed = dict(zip(order, engine.run(self.inputs).values(), strict=True))
         least = self._least_tolerances(watched)
         found: dict[OutputSlot, Difference] = {}
 
         def substitute(slot: OutputSlot, value: Any) -> Any:
             found[slot] = self.difference(slot, observed[slot], value, least[slot])
-            return value if found[slot].error == np.inf > least[slot] else observed[slot]
+            # Later layers could not take a tensor of the wrong form, unless chance decides it.
+            misshapen = getattr(value, "shape", None) != getattr(observed[slot], "shape", None)
+            return value if misshapen and found[slot].departs else observed[slot]
 
         self._evaluate(order, substitute)
         return {slot: found[slot] for slot in order if slot in found}, observed

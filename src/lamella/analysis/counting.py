@@ -16,6 +16,7 @@ from lamella.graph import (
     bodies_of,
     is_terminal,
 )
+from lamella.layers import Shape
 
 _MOST_AXES = 16
 
@@ -28,10 +29,14 @@ class Counts:
 
     def __init__(self, network: Network, shapes: Mapping[str, Sequence[int]] | None) -> None:
         self._varying: set[Layer] = set()
+        self._reading_data: set[Layer] = set()
         self.descriptions: dict[OutputSlot, TensorDescription] = {}
         for layer in network.ordered():
-            fed = any(source.layer in self._varying for source in layer.sources)
-            if fed or isinstance(layer, Input) or not layer.deterministic:
+            producers = {source.layer for source in layer.sources}
+            origin = isinstance(layer, Input) or not layer.deterministic
+            if origin or (producers & self._reading_data and not isinstance(layer, Shape)):
+                self._reading_data.add(layer)
+            if origin or producers & self._varying:
                 self._varying.add(layer)
             elif isinstance(layer, Constant):
                 self.descriptions[layer.outputs[0]] = TensorDescription.of(layer.value)
@@ -48,6 +53,10 @@ class Counts:
     def varies(self, layer: Layer) -> bool:
         """Whether a layer's results can differ from run to run."""
         return layer in self._varying
+
+    def reads_data(self, layer: Layer) -> bool:
+        """Whether a layer depends on more than the weights and the sizes of the inputs."""
+        return layer in self._reading_data
 
     def flops(self, layer: Layer) -> int | None:
         """The arithmetic of one run, a multiply-add counting as two."""

@@ -11,6 +11,8 @@ from lamella.layers import Quantize
 
 _MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
 _ONE_LEVEL = 2e-2  # A tie may round either way, and a tensor may use only part of its 8 bits.
+_NARROW = {"float16": 2**-7, "bfloat16": 2**-4}  # Eight times the epsilon.
+_NARROWER = 0.25
 
 
 def distance(value: Any, expected: Any) -> tuple[float, float]:
@@ -48,7 +50,5 @@ def least_tolerance(layer: Layer, value: Any) -> float:
     if isinstance(layer, Quantize):
         return _ONE_LEVEL
     if isinstance(value, np.ndarray) and kind_of(value.dtype) == "f" and value.itemsize < 4:
-        import ml_dtypes
-
-        return min(8 * float(ml_dtypes.finfo(value.dtype).eps), 0.25)
+        return _NARROW.get(value.dtype.name, _NARROWER)
     return 0

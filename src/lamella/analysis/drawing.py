@@ -3,7 +3,7 @@
 import os
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,15 @@ class Drawing:
     _repr_svg_ = svg  # A notebook shows the picture.
 
 
-def draw(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Drawing:
+def draw(
+    source: Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes | None = None,
+    **options: Any,
+) -> Drawing:
     """Draw a model as `lamella.compile(source, **options)` would run it. See `inspect`."""
-    model = inspect(source, shapes=shapes, **options)
+    model = inspect(source, inputs, shapes=shapes, **options)
     groups = _groups(model)
     backends = dict.fromkeys(step.backend for step in model.steps if step.backend not in _COLOURS)
     colours = _COLOURS | {
@@ -72,31 +78,33 @@ def draw(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Dra
         *(_group_box(group, colours, blocked=bool(model.blockers)) for group in groups),
         *(_edge_box("output", tensor) for tensor in model.outputs),
     ]
-    inputs = {tensor.name: number for number, tensor in enumerate(model.inputs)}
+    entrances = {tensor.name: number for number, tensor in enumerate(model.inputs)}
     homes = {name: number for number, box in enumerate(boxes) for name in box.layers}
     readings = [[tensor for layer in group for tensor in layer.inputs] for group in groups]
     readings += ([tensor] for tensor in model.outputs)
     arrows: dict[Arrow, None] = {}
     for reader, tensors in enumerate(readings, len(model.inputs)):
         for tensor in tensors:
-            writer = inputs.get(tensor.source) if tensor.layer is None else homes.get(tensor.layer)
+            writer = (
+                entrances.get(tensor.source) if tensor.layer is None else homes.get(tensor.layer)
+            )
             if writer is not None and writer != reader:
                 arrows[Arrow(writer, reader, tensor.source)] = None
     return Drawing(tuple(boxes), tuple(arrows))
 
 
 def _groups(model: Inspection) -> list[list[LayerSummary]]:
-    """The layers of each step. Those that only prepare weights show as their readers' weights."""
+    """The layers of each step. Work on weights and sizes, which is done beforehand, is left out."""
     groups: defaultdict[object, list[LayerSummary]] = defaultdict(list)
     for number, layer in enumerate(model.layers):
-        if not layer.constant or layer.blocker:
+        if layer.reads_data or layer.step or layer.blocker:
             key = layer.step or number
             groups[key] = [*groups.pop(key, ()), layer]  # A group stands where its last layer does.
     return list(groups.values())
 
 
 def _edge_box(role: str, tensor: TensorSummary) -> Box:
-    lines = [*_lines(f"{role} {tensor.name}", Style.TITLE), *_lines(str(tensor), Style.DETAIL)]
+    lines = [*_lines(f"{tensor.name} ({role})", Style.TITLE), *_lines(str(tensor), Style.DETAIL)]
     return Box(tuple(lines), _EDGE)
 
 

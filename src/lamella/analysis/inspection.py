@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lamella.analysis.counting import Counts, weights_of
 from lamella.analysis.samples import OpenSizeError, Shapes, made_up_inputs, settle_shapes
 from lamella.analysis.subject import Source, network_of, step_of_each_layer
 from lamella.analysis.summaries import LayerSummary, TensorSummary, summarise_layers
-from lamella.backends import Step
+from lamella.backends import Step, StepTime
 from lamella.errors import InputError, UnsupportedError
 from lamella.runtime import compile
 
@@ -63,37 +65,48 @@ class Inspection:
 class _Plan(NamedTuple):
     steps: tuple[Step, ...] = ()
     activation_bytes: int | None = None
+    times: Sequence[StepTime] = ()
     blockers: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 
-def inspect(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Inspection:
+def inspect(
+    source: Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes | None = None,
+    **options: Any,
+) -> Inspection:
     """Describe a model, as `lamella.compile(source, **options)` would run it.
 
     `shapes` gives inputs their shapes, or named sizes their values. An open first axis is 1.
+    `inputs` are for those whose values matter, such as a sample rate that chooses a branch.
     """
     network = network_of(source, options)
     specs = [edge.spec for edge in network.inputs]
     notes: list[str] = []
     try:
-        settled = settle_shapes(specs, shapes)
+        settled = settle_shapes(specs, shapes, inputs)
     except OpenSizeError as error:
         settled = None
         notes.append(f"shapes and costs are not known: {error}")
-    counts = Counts(network, settled)
-    plan = _plan(source, settled, options)
+    given = {name: x.shape for name, x in (inputs or {}).items() if isinstance(x, np.ndarray)}
+    counts = Counts(network, None if settled is None else settled | given)
+    plan = _plan(source, inputs, settled, options)
     layers = summarise_layers(network, counts, step_of_each_layer(plan.steps))
-    inputs = [TensorSummary.of(edge.outputs[0], counts, edge.spec) for edge in network.inputs]
+    entrances = [TensorSummary.of(edge.outputs[0], counts, edge.spec) for edge in network.inputs]
     outputs = [TensorSummary.of(edge.sources[0], counts, edge.spec) for edge in network.outputs]
     flops = activation_bytes = None
     if settled is not None:
+        known = {layer.name for layer in layers if layer.flops is not None}
         flops = _sum(layer.flops for layer in layers)
+        flops += _sum(x.operations for x in plan.times if known.isdisjoint(x.step.layers))
         activation_bytes = _sum(layer.activation_bytes for layer in layers)
         activation_bytes += _sum(counts.bytes_of(edge.outputs[0]) for edge in network.inputs)
-        notes += _uncounted(layers)
+        notes += _uncounted(layers, ran=plan.activation_bytes is not None)
     weights = weights_of(network)
     return Inspection(
-        inputs=tuple(inputs),
+        inputs=tuple(entrances),
         outputs=tuple(outputs),
         layers=tuple(_with_blockers(layers, plan.blockers)),
         steps=plan.steps,
@@ -107,32 +120,39 @@ def inspect(source: Source, *, shapes: Shapes | None = None, **options: Any) -> 
     )
 
 
-def _plan(source: Source, shapes: Shapes | None, options: Mapping[str, Any]) -> _Plan:
+def _plan(
+    source: Source,
+    inputs: Mapping[str, Any] | None,
+    shapes: Shapes | None,
+    options: Mapping[str, Any],
+) -> _Plan:
     """What compiling finds, and then a run: only that plans the sizes which data decides."""
     try:
         engine = compile(source, **options)
         if shapes is None:
             return _Plan(engine.steps)
         try:
-            engine.run(made_up_inputs(engine.inputs, None, shapes))
+            times = engine.profile(made_up_inputs(engine.inputs, inputs, shapes))
         except InputError as error:
-            note = f"the planned memory is not known, since made-up inputs do not run: {error}"
+            note = f"the planned memory needs real inputs, since a trial run failed: {error}"
             return _Plan(engine.steps, notes=(note,))
     except UnsupportedError as error:
         return _Plan(blockers=error.blockers or (str(error),))
-    return _Plan(engine.steps, engine.statistics.activation_bytes)
+    return _Plan(engine.steps, engine.statistics.activation_bytes, times)
 
 
 def _sum(numbers: Iterable[int | None]) -> int:
     return sum(number or 0 for number in numbers)
 
 
-def _uncounted(layers: Sequence[LayerSummary]) -> list[str]:
+def _uncounted(layers: Sequence[LayerSummary], *, ran: bool) -> list[str]:
     names = [x.name for x in layers if x.flops is None or x.activation_bytes is None]
     if not names:
         return []
     others = f" and {len(names) - 1} more" if names[1:] else ""
-    return [f"the sums leave out layer {names[0]!r}{others}, whose sizes only a run can tell"]
+    counted = "their arithmetic is the trial run's, loops apart, and the summed activations leave"
+    sums = counted if ran else "the sums leave"
+    return [f"only a run can tell the sizes of layer {names[0]!r}{others}; {sums} them out"]
 
 
 def _with_blockers(layers: Iterable[LayerSummary], blockers: Sequence[str]) -> list[LayerSummary]:

@@ -23,6 +23,8 @@ def settle_shapes(
 
     Sizes of one name agree, and an open first axis is 1.
     """
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"expected a dict of inputs by name, but got {type(given).__name__}")
     given = given or {}
     shapes, sizes = _shapes_and_sizes(specs, wanted or {})
     if both := shapes.keys() & given.keys():
@@ -43,11 +45,10 @@ def made_up_inputs(
     specs: Sequence[TensorSpec], given: Mapping[str, Any] | None, shapes: Shapes | None
 ) -> dict[str, Any]:
     """The `given` arrays, and for the other inputs random floats from 0 to 1, or ones."""
-    if not isinstance(given, Mapping | None):
-        raise InputError(f"expected a dict of inputs by name, but got {type(given).__name__}")
+    settled = settle_shapes(specs, shapes, given)
     random, arrays = np.random.default_rng(0), dict(given or {})
     dtypes = {x.name: np.dtype(np.float32) if x.dtype is None else x.dtype for x in specs}
-    for name, shape in settle_shapes(specs, shapes, given).items():
+    for name, shape in settled.items():
         dtype = dtypes[name]
         try:
             # One is a valid token, mask and divisor, where a random integer is often none.

@@ -13,7 +13,7 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | Network
 
 def network_of(source: Source, options: Mapping[str, Any]) -> Network:
     """The network that `compile(source, **options)` would read."""
-    return source if isinstance(source, Network) else load(source)
+    return source if isinstance(source, Network) else load(source, limits=options.get("limits"))
 
 
 def step_of_each_layer(steps: Sequence[Step]) -> dict[str, Step]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,10 +21,10 @@ from lamella.graph import (
     Origin,
     OutputSlot,
     TensorSpec,
-    bodies_of,
     is_terminal,
 )
 from lamella.layers.parameters import Rearranging
+from lamella.runtime.placement import with_bodies
 from lamella.text import counted
 
 _LONGEST_LIST = 16
@@ -53,10 +53,12 @@ class TensorSummary:
         return TensorSummary(
             spec.name if spec else slot.name,
             None if dtype is None else str(dtype),
-            shape and tuple(x if isinstance(x, str | None) else int(x) for x in shape),
+            None
+            if shape is None
+            else tuple(x if isinstance(x, str | None) else int(x) for x in shape),
             None if is_terminal(slot.layer) else slot.layer.origins[0].name,
             slot.name,
-            spec and str(spec),
+            None if spec is None else str(spec),
         )
 
     def __str__(self) -> str:
@@ -78,7 +80,8 @@ class LayerSummary:
     flops: int | None
     weight_bytes: int
     activation_bytes: int | None
-    constant: bool  # Whether it reads nothing but weights, and so is computed ahead of time.
+    reads_data: bool  # If not, it works on weights and sizes alone.
+    inner_layer_types: dict[str, int]  # Of the layers in its branches or its loop.
     step: Step | None
     blocker: str | None = None
 
@@ -111,7 +114,8 @@ def _summary(
         or (layer is layers[-1] and not slot.readers)
     ]
     constants = dict.fromkeys(x for layer in layers for x in counts.weights(layer))
-    in_bodies = [x for layer in layers for body in bodies_of(layer).values() for x in body]
+    in_bodies = [x for x in with_bodies(layers) if x not in inside]
+    inner = dict.fromkeys(x.origins[0] for x in in_bodies if not is_terminal(x))
     return LayerSummary(
         name=origin.name,
         type=origin.type,
@@ -122,7 +126,8 @@ def _summary(
         flops=_total(map(counts.flops, layers)),
         weight_bytes=sum(x.nbytes for x in weights_of([*constants, *in_bodies])),
         activation_bytes=_total(map(counts.bytes_of, written)),
-        constant=not any(map(counts.varies, layers)),
+        reads_data=any(map(counts.reads_data, layers)),
+        inner_layer_types=dict(Counter(origin.type for origin in inner).most_common()),
         step=steps.get(origin.name),
     )
 

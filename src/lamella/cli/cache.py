@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from lamella.backends import cache as shelves
-from lamella.cli.display import plain, print_table
+from lamella.cli.display import print_table
+from lamella.text import plain
 
 
 class Action(StrEnum):

@@ -10,7 +10,7 @@ import typer
 import lamella
 from lamella.cli import options
 from lamella.cli.display import print_json, print_table, progress_display
-from lamella.cli.inputs import check_present, one_run
+from lamella.cli.inputs import model_and_inputs
 from lamella.text import plain
 
 if TYPE_CHECKING:
@@ -41,14 +41,10 @@ def compare(
 
     Example: lamella compare resnet50.onnx cat.jpg --backends opencl,cpu
     """
-    shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
-    check_present(inputs or [])
-    network = lamella.load(model, weights)
-    given = one_run(inputs, [edge.spec for edge in network.inputs], preparation)
+    shapes = options.parse_shapes(shape)
     with progress_display() as progress:
         found = lamella.compare(
-            network,
-            given,
+            *model_and_inputs(model, weights, inputs, size),
             shapes=shapes,
             tolerance=tolerance,
             progress=progress,

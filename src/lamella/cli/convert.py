@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from lamella import files, formats
-from lamella.cli.display import note, plain
+from lamella.cli.display import note
 from lamella.cli.options import Model, option
 from lamella.errors import InputError
 from lamella.layers import StandIn
 from lamella.runtime.placement import with_bodies
+from lamella.text import plain
 
 
 def convert(

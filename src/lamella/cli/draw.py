@@ -6,16 +6,19 @@ from typing import Annotated
 import lamella
 from lamella.cli import options
 from lamella.cli.display import note, print_json, progress_display
+from lamella.cli.inputs import model_and_inputs
 from lamella.files import check_destination
 
 
 def draw(
     model: options.Model,
+    inputs: options.Inputs = None,
     save: Annotated[
         Path | None, options.option("FILE", "A .svg, .dot or .gv file to write.", "--save", "-o")
     ] = None,
     shape: options.Shape = None,
     json: options.Json = False,
+    size: options.Size = None,
     weights: options.Weights = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
@@ -37,7 +40,7 @@ def draw(
         check_destination(save, *SUFFIXES)
     with progress_display() as progress:
         drawing = lamella.draw(
-            options.source_of(model, weights),
+            *model_and_inputs(model, weights, inputs, size),
             shapes=shapes,
             progress=progress,
             **options.compiling(backends, precision, threads, fusion, winograd),

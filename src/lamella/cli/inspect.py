@@ -11,6 +11,7 @@ import typer
 import lamella
 from lamella.cli import options
 from lamella.cli.display import note, print_json, print_table, progress_display
+from lamella.cli.inputs import model_and_inputs
 from lamella.text import amount, counted, plain
 
 if TYPE_CHECKING:
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
 
 def inspect(
     model: options.Model,
+    inputs: options.Inputs = None,
     shape: options.Shape = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
     layer: Annotated[str | None, options.option("NAME", "Show this layer alone.")] = None,
     json: options.Json = False,
+    size: options.Size = None,
     weights: options.Weights = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
@@ -39,7 +42,7 @@ def inspect(
     shapes = options.parse_shapes(shape)
     with progress_display() as progress:
         found = lamella.inspect(
-            options.source_of(model, weights),
+            *model_and_inputs(model, weights, inputs, size),
             shapes=shapes,
             progress=progress,
             **options.compiling(backends, precision, threads, fusion, winograd),
@@ -79,11 +82,17 @@ def _print_types(layers: Sequence[LayerSummary]) -> None:
 
 def _print_totals(found: Inspection) -> None:
     steps = Counter(step.backend for step in found.steps)
+    inner = sum((Counter(layer.inner_layer_types) for layer in found.layers), Counter[str]())
     summed, planned = found.activation_bytes, found.planned_activation_bytes
     rows = [
         *(["input", _edge(tensor)] for tensor in found.inputs),
         *(["output", _edge(tensor)] for tensor in found.outputs),
         ["layers", str(len(found.layers))],
+        *(
+            [["inside them", ", ".join(f"{n} {x}" for x, n in inner.most_common())]]
+            if inner
+            else []
+        ),
         ["arithmetic", amount(found.flops, "FLOP")],
         ["weights", f"{amount(found.weight_bytes, 'B')} in {found.weight_count:,} numbers"],
         ["activations", f"{amount(summed, 'B')} summed, {amount(planned, 'B')} as planned"],
