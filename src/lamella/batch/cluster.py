@@ -27,7 +27,7 @@ PATIENCE_SECONDS = 120  # For a cluster with no workers, which may be starting s
 _ITEMS_PER_THREAD = 3  # One is computed while the next travels there and the last travels back.
 
 
-class _Model(distributed.WorkerPlugin):
+class _Model(distributed.WorkerPlugin):  # type: ignore[misc]
     """The scheduler hands this to every worker, those that join later too."""
 
     def __init__(self, network: Network, options: Mapping[str, Any], preparation: Preparation):
@@ -87,8 +87,8 @@ def run_on_cluster(
             raise
         except (Exception, CancelledError) as error:  # Whatever went wrong on another machine.
             raise BackendError(
-                f"the cluster at {address} failed ({type(error).__name__}: {error}); its scheduler "
-                "and workers need this version of Lamella. Run the job again to resume it"
+                f"the cluster at {address} failed ({type(error).__name__}: {error}); check that it "
+                "is up and has this version of Lamella, and run the job again to resume it"
             ) from error
         finally:
             with contextlib.suppress(Exception):  # The scheduler may be gone.
@@ -100,6 +100,7 @@ def _stream(
     client: distributed.Client, job: str, items: Iterator[Item]
 ) -> Generator[tuple[Item, Outcome], None, None]:
     pending: dict[distributed.Future, Item] = {}
+    news = threading.Event()
     threads, counted, last_worker = 0, -float("inf"), time.monotonic()
     while True:
         if time.monotonic() > counted + 1:
@@ -116,11 +117,13 @@ def _stream(
             except ITEM_ERRORS as error:
                 yield item, explain(error, item.path)
             else:
-                pending[client.submit(_process, job, str(item.path), content, pure=False)] = item
+                future = client.submit(_process, job, str(item.path), content, pure=False)
+                future.add_done_callback(lambda _: news.set())
+                pending[future] = item
         if not pending:
             return
-        with contextlib.suppress(TimeoutError):
-            distributed.wait(list(pending), timeout=1, return_when="FIRST_COMPLETED")
+        news.wait(1)
+        news.clear()
         for future in [future for future in pending if future.done()]:
             try:
                 # A result that went down with its worker is pending again, and is left for later.

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lamella.analysis.subject import Source, network_of
 from lamella.backends.seam import Progress
 from lamella.batch.items import Items
 from lamella.batch.local import run_here
 from lamella.batch.results import Item, Results
 from lamella.batch.work import Outcome
 from lamella.errors import BackendError, InputError
-from lamella.formats import load
 from lamella.graph import Constant, Network
 from lamella.graph.terminals import digest_of
 from lamella.host import usable_cores
@@ -40,7 +40,7 @@ class Summary:
 
 
 def run(
-    source: Location | bytes | Network,
+    source: Source,
     inputs: Location | Sequence[Location],
     out: Location,
     *,
@@ -65,7 +65,7 @@ def run(
     total = sum(1 for _ in files)
     if not total:
         raise InputError(f"there is no picture, .npy or .npz file in {', '.join(files.sources)}")
-    network = source if isinstance(source, Network) else load(source)
+    network = network_of(source, options)
     settings = {
         "model": _digest(network),
         "precision": options.get("precision", "fp32"),
@@ -97,7 +97,7 @@ def run(
 
 
 def _here(
-    source: Location | bytes | Network,
+    source: Source,
     options: Mapping[str, Any],
     preparation: Preparation,
     items: Iterator[Item],

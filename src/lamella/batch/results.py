@@ -53,7 +53,7 @@ class Results:
             self.root = root  # A part of the same inputs keeps the names that it had.
         else:
             changed.append(f"folder of inputs, {root}")
-        if changed and next(self.folder.rglob("*.npz"), None):
+        if changed and any(self.folder.rglob("*.npz")):
             raise InputError(
                 f"{self.folder} holds results for another {' and '.join(changed)}; "
                 "choose a new folder, or delete that one"
