@@ -80,6 +80,19 @@ def forward(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
     return [y.astype(wanted) if getattr(y, "dtype", None) == _FLOAT32 else y for y in results]
 
 
+def may_overwrite(layer: Layer) -> bool:
+    """Whether a described layer that works in place can have its first input without a copy.
+
+    Layers read read-only views, so a writable result is new memory. But an element of a sequence
+    may be the caller's, and a user's layer may return an array that it keeps.
+    """
+    if not layer.in_place or not layer.inputs or layer.sources[0].reader_count != 1:
+        return False
+    maker = layer.sources[0].layer
+    from_tensors = {source.described.kind for source in maker.sources} == {Kind.TENSOR}
+    return from_tensors and len(maker.outputs) == 1 and (maker.in_place or not maker.custom)
+
+
 def _is_other_float(x: TensorDescription) -> bool:
     return x.kind == Kind.TENSOR and x.dtype != _FLOAT32 and kind_of(x.dtype) == "f"
 

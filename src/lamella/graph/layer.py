@@ -73,6 +73,9 @@ class Layer:
     input_labels: ClassVar[tuple[str, ...]] = ()  # Names for slots, as in the pin "conv.weights".
     output_labels: ClassVar[tuple[str, ...]] = ()
     custom: ClassVar[bool] = False  # Whether the class is a user's own.
+    # Whether it derives from a built-in layer but has its own `forward`, so that the kernels and
+    # rewrites of its base do not hold for it.
+    redefines: ClassVar[bool] = False
     in_place: ClassVar[bool] = False  # Whether `forward` may write to its first input.
     float32_only: ClassVar[bool] = False  # Whether other floats must be converted around it.
 
@@ -107,11 +110,12 @@ class Layer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.custom = not cls.__module__.startswith("lamella.")
-        if (
-            cls.custom
-            and cls.arity is Layer.arity
-            and all(base is Layer or getattr(base, "custom", True) for base in cls.__bases__)
-        ):
+        if not cls.custom:
+            return
+        bases = [base for base in cls.__mro__ if issubclass(base, Layer) and base is not Layer]
+        if any(not base.custom for base in bases):
+            cls.redefines = any(base.custom and "forward" in vars(base) for base in bases)
+        elif cls.arity is Layer.arity:
             cls.arity = (0, None)
 
     # What a kind of layer defines.
@@ -173,7 +177,7 @@ class Layer:
 
     def supports(self, backend: str) -> bool:
         """Whether the layer may be given to the back end of this name."""
-        return True
+        return not self.redefines or backend == "reference" or bool(self.node_builder(backend))
 
     def node_builder(self, backend: str) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
         """The method `<backend>_node`, such as `halide_node` or `openvino_node`, if there is one.

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lamella.errors import ModelError
-from lamella.graph import pins, surgery
+from lamella.graph import ordering, pins, surgery
 from lamella.graph.description import DeclaredShape, TensorDescription, element_type
 from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
 from lamella.graph.metadata import Metadata
@@ -32,6 +31,7 @@ class Network:
         self._names: dict[tuple[bool, str], Layer] = {}
         self._suffixes: Counter[str] = Counter()
         self._next_id = 0
+        self._order: list[Layer] | None = None
         self._priorities: dict[Layer, int] | None = None
 
     # Looking.
@@ -76,36 +76,17 @@ class Network:
             output.name: output.sources[0] for output in self.outputs if output.inputs[0].connected
         }
 
-    def ordered(self, among: Collection[Layer] | None = None) -> list[Layer]:
+    def ordered(self) -> list[Layer]:
         """Every layer after those that it reads, and otherwise in the order of their adding."""
-        layers = self.layers if among is None else [x for x in self._layers if x in among]
-        position = {layer: index for index, layer in enumerate(layers)}
-        waiting = {layer: sum([s.layer in position for s in layer.sources]) for layer in layers}
-        ready = [position[layer] for layer in layers if not waiting[layer]]
-        order = []
-        while ready:
-            order.append(layers[heapq.heappop(ready)])
-            for reader in (r.layer for slot in order[-1].outputs for r in slot.readers):
-                if reader in waiting:
-                    waiting[reader] -= 1
-                    if not waiting[reader]:
-                        heapq.heappush(ready, position[reader])
-        if len(order) < len(layers):
-            raise ModelError(_describe_cycle(waiting))
-        return order
+        if self._order is None:
+            for layer in self._layers:
+                _ = layer.sources  # This names any slot that is unconnected.
+            self._order = ordering.in_order(self.layers)
+        return list(self._order)
 
     def priorities(self) -> Mapping[Layer, int]:
-        """Each layer's `priority`. They are found again after any edit."""
         if self._priorities is None:
-            whole = self.copy()
-            for layer in whole:
-                layer.inputs = [slot for slot in layer.inputs if slot.connected]
-            depths: dict[int, int] = {}
-            for layer in whole.ordered():
-                depths[layer.id] = 1 + max((depths[s.layer.id] for s in layer.sources), default=-1)
-            inner = (depths[x.id] for x in self._layers if not isinstance(x, Output))
-            last = 1 + max(inner, default=0)
-            self._priorities = {x: last if isinstance(x, Output) else depths[x.id] for x in self}
+            self._priorities = ordering.depths(self.layers)
         return self._priorities
 
     def visit(self, visitor: Callable[[Layer], object]) -> None:
@@ -257,7 +238,8 @@ class Network:
         for slot in (*layer.inputs, *(r for output in layer.outputs for r in output.readers)):
             slot.disconnect()
         del self._layers[layer], self._names[isinstance(layer, Output), layer.name]
-        layer.network, layer.id, self._priorities = None, -1, None
+        layer.network, layer.id = None, -1
+        self._edited()
 
     def remove_unused(self) -> None:
         """Remove the layers that no output depends on. Inputs stay."""
@@ -328,6 +310,9 @@ class Network:
                 slot.connect(source)
         return layer
 
+    def _edited(self) -> None:
+        self._order = self._priorities = None
+
     def _check_name(self, layer: Layer, name: str) -> None:
         if not isinstance(name, str):
             raise ModelError(f"a layer's name must be text, but got {name!r}")
@@ -353,7 +338,8 @@ class Network:
     def _insert(self, layer: Layer, wanted: str, input_count: int) -> None:
         name = self._name(layer, wanted)
         self._layers[layer] = None
-        layer.network, layer.id, self._priorities = self, self._next_id, None
+        layer.network, layer.id = self, self._next_id
+        self._edited()
         self._next_id += 1
         if layer._held:
             layer._held = ()
@@ -421,15 +407,3 @@ def _declared_shape(name: str, shape: Sequence[int | str | None]) -> DeclaredSha
             "give a tuple whose sizes are whole numbers from 0 up, names, or None"
         )
     return tuple(size if isinstance(size, str | None) else int(size) for size in shape)
-
-
-def _describe_cycle(waiting: Mapping[Layer, int]) -> str:
-    layer = next(layer for layer, count in waiting.items() if count)
-    path: dict[Layer, None] = {}
-    while layer not in path:
-        path[layer] = None
-        layer = next(source.layer for source in layer.sources if waiting.get(source.layer))
-    walked = list(path)
-    names = [member.name for member in reversed(walked[walked.index(layer) :])]
-    shown = " -> ".join([*names[:8], names[0] if len(names) <= 8 else "..."])
-    return f"the graph has a cycle ({shown}); a layer cannot depend on its own output"

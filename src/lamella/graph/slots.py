@@ -79,7 +79,7 @@ class InputSlot:
 
     def disconnect(self) -> None:
         if self.layer.network is not None:
-            self.layer.network._priorities = None
+            self.layer.network._edited()
         if self._source is not None:
             del self._source._readers[self]
             self._source = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from lamella.errors import InputError, ModelError
 from lamella.graph.description import Kind, TensorDescription
 from lamella.graph.layer import Layer
+from lamella.graph.ordering import in_order
 from lamella.graph.slots import OutputSlot
 from lamella.graph.terminals import Constant, Input, Output
 
@@ -106,7 +107,7 @@ def cut(network: Network, inputs: dict[str, OutputSlot], outputs: dict[str, Outp
         if slot not in read:
             raise ModelError(f"none of the outputs {list(outputs)} depends on {name!r}; omit it")
         copies[slot] = part.add(declared[slot], name=name).outputs[0]
-    for layer in network.ordered(needed):
+    for layer in in_order([layer for layer in network if layer in needed]):
         twin = part.add_clone(layer, [copies[source] for source in layer.sources])
         for slot, copy in zip(layer.outputs, twin.outputs, strict=True):
             copies.setdefault(slot, copy)

@@ -24,16 +24,17 @@ def check_dla(
     generation's limit. This compares numbers: Lamella runs nothing on a DLA.
     """
     check_connections(network)
+    fault = None
     try:
         described = describe_by_guessing(network, shapes or {})
-    except ModelError:
-        described = None  # The attributes can be judged even so. `validate` names the fault.
+    except ModelError as error:
+        described, fault = {}, error  # The attributes can be judged even so.
     report = {}
     for layer in network:
         if isinstance(layer, Pooling):
-            x = (described or {}).get(layer.sources[0], TensorDescription.unknown())
+            x = described.get(layer.sources[0], TensorDescription.unknown())
             reasons = [*_attribute_faults(layer, x, xavier), *_range_faults(layer)]
-            reasons += ["the network is not valid"] if described is None else _size_faults(x)
+            reasons += [f"the network is not valid: {fault}"] if fault else _size_faults(x)
             report[layer.name] = reasons
         for field, body in bodies_of(layer).items():
             inner = check_dla(body, xavier=xavier)

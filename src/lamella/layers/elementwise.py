@@ -15,6 +15,7 @@ from lamella.formula.evaluate import compute
 from lamella.formula.expression import Expression, Load, Tensor, apply
 from lamella.formula.operations import OPERATIONS, kind_of
 from lamella.graph import Array, Kind, Layer, TensorDescription
+from lamella.graph.custom import users_code
 from lamella.layers.rules import broadcast, broadcast_shapes, require, working_type
 from lamella.sizes import Size
 
@@ -195,7 +196,8 @@ class Formula(Pointwise):
     arity = (1, None)
 
     def expression(self, *values: Expression) -> Expression:
-        result = self.function(*values)
+        with users_code("the function, which may use only operators and lamella.formula,"):
+            result = self.function(*values)
         require(isinstance(result, Expression), f"the function returned {result!r}, not a formula")
         return result
 

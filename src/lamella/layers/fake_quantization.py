@@ -32,5 +32,5 @@ class FakeQuantization(Pointwise):
         # Adding a half before the floor would round 0.49999997 up.
         whole = f.floor(abs(steps))
         rounded = f.where(abs(steps) - whole >= 0.5, whole + 1, whole)
-        codes = f.where(steps < 0, -rounded, rounded) + math.trunc(-low * 255 / span)
+        codes = f.where(steps < 0, -rounded, rounded) + int(-low * 255 / span)
         return f.cast(f.clip(codes, 0, 255), x.dtype)

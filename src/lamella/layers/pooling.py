@@ -39,7 +39,10 @@ class Pooling(Windowed):
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         dtype = common_type(inputs, "fi" if self.kind == PoolingKind.MAX else "f")
-        require(0 <= self.average_share <= 1, f"blend_factor {self.blend_factor} is not in [0, 1]")
+        if self.kind == PoolingKind.MAX_AVERAGE_BLEND:
+            blend = self.blend_factor
+            valid = isinstance(blend, int | float | np.number) and 0 <= blend <= 1
+            require(valid, f"blend_factor {blend!r} is not in [0, 1]")
         spatial = [axis.output for axis in self.geometry(inputs[0].shape, self.window)]
         batch, channels, _ = self.layout.separate(inputs[0].shape)
         return [TensorDescription(self.layout.arrange(batch, channels, spatial), dtype)]

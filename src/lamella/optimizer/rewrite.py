@@ -52,6 +52,8 @@ class Rewriter:
         """Visit each layer once, after those that it reads. New layers wait for the next sweep."""
         for layer, (function, anchors) in itertools.product(self.network.ordered(), rewrites):
             if isinstance(layer, anchors) and layer.network is self.network:
+                if layer.redefines and Layer not in anchors:
+                    continue
                 try:
                     if function(layer):
                         self.record(function.__name__, layer)

@@ -21,6 +21,7 @@ from lamella.backends.seam import (
 )
 from lamella.errors import ModelError
 from lamella.graph import Kind, Layer, Network, is_terminal, run_layer
+from lamella.graph.custom import may_overwrite
 from lamella.graph.evaluate import read_only
 from lamella.sizes import Replay
 
@@ -49,6 +50,7 @@ class _Call(NamedTuple):
     reads: list[int]
     writes: list[int]
     frees: list[int]
+    overwrites: bool
 
 
 class ReferenceProgram(Program):
@@ -68,6 +70,7 @@ class ReferenceProgram(Program):
                 [number[source] for source in layer.sources],
                 [number[slot] for slot in layer.outputs],
                 list({number[s] for s in layer.sources if last_reader[s] is layer}),
+                may_overwrite(layer),
             )
             for layer in layers
         ]
@@ -102,9 +105,12 @@ class _BoundReference(BoundProgram):
         program = self.program
         values: dict[int, Any] = self.known | dict(zip(program.inputs, inputs, strict=True))
         seconds = []
-        for layer, reads, writes, frees in program.calls:
+        for layer, reads, writes, frees, overwrites in program.calls:
             start = time.perf_counter()
-            results = run_layer(layer, [read_only(values[number]) for number in reads])
+            arguments = [read_only(values[number]) for number in reads]
+            results = run_layer(
+                layer, [values[reads[0]], *arguments[1:]] if overwrites else arguments
+            )
             seconds.append(time.perf_counter() - start)
             self._check(layer, writes, results)
             values.update(zip(writes, results, strict=True))
