@@ -70,7 +70,7 @@ class Case:
         )
         if self.kernel is not None:
             kernels = [step.kernel for step in engine.steps]
-            assert any(k.startswith(self.kernel) and k.endswith(target.name) for k in kernels), (
+            assert any(k.startswith(self.kernel) and f".{target.name}" in k for k in kernels), (
                 kernels
             )
         for run in range(3 if self.sizes else 1):
@@ -87,7 +87,7 @@ class Case:
                 np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack, strict=True)
 
 
-def _window(c, rank, largest=3):
+def window_of(c, rank, largest=3):
     """A window, its other attributes, and input sizes that it fits."""
     window = [c.between(1, largest) for _ in range(rank)]
     attributes = {
@@ -109,7 +109,7 @@ def _image(c, layout, channels, spatial):
 
 
 def convolution(c):
-    window, attributes, spatial = _window(c, c.choose(1, 2, 2, 3))
+    window, attributes, spatial = window_of(c, c.choose(1, 2, 2, 3))
     groups, depth = c.choose(1, 1, 1, 2, 3), c.choose(2, 3, 7, 8, 13, 32, 37)
     filters = groups * c.choose(1, 5, 8, 16, 24, 35, 128)
     x = _image(c, attributes["layout"], groups * depth, spatial)
@@ -142,7 +142,7 @@ def winograd(c):
 
 def depthwise(c):
     rank = c.choose(1, 2, 2, 3)
-    window, attributes, spatial = _window(c, rank, c.choose(3, 5, 9) if rank < 3 else 3)
+    window, attributes, spatial = window_of(c, rank, c.choose(3, 5, 9) if rank < 3 else 3)
     channels = c.choose(2, 7, 16, 21, 48)
     x = _image(c, attributes["layout"], channels, spatial)
     c.kernel = "depthwise"
@@ -152,7 +152,7 @@ def depthwise(c):
 
 def pooling(c):
     rank = c.choose(1, 2, 2, 3)
-    window, attributes, spatial = _window(c, rank, c.choose(3, 9) if rank < 3 else 3)
+    window, attributes, spatial = window_of(c, rank, c.choose(3, 9) if rank < 3 else 3)
     kind = c.choose(*layers.PoolingKind)
     layer = layers.Pooling(kind, window, 0.25, c.choose(True, False), **attributes)
     c.tolerance = 0 if kind == "max" else 1e-6

@@ -12,17 +12,25 @@ import numpy as np
 
 from lamella.backends.cpu.codegen.machine import Assembler
 from lamella.backends.cpu.program import BoundCpuProgram
-from lamella.backends.cpu.target import TARGETS, host_targets
+from lamella.backends.cpu.target import EXTENSIONS, TARGETS, extended, host_targets
 from lamella.backends.cpu.threads import LINE, Address, Lane, PoolWord, walker, worker
 
 NEON = replace(TARGETS["neon"], triple="aarch64-unknown-linux-gnu")
+NEON_DOTS = extended(NEON, EXTENSIONS["neon"])
 
 
 def runnable_targets():
     """The host's instruction sets, and the wider ones' loop nests, which LLVM splits to fit it."""
-    own = host_targets()
+    own = [target for target in host_targets() if not target.extensions]
     wider = [t for t in TARGETS.values() if t.lanes > own[0].lanes]
     return own + [replace(t, features=own[0].features, triple=own[0].triple) for t in wider]
+
+
+def extended_targets():
+    """Each set with its dot products: real ones if the host has them, and else plain stand-ins."""
+    real = {target.name: target for target in host_targets() if target.extensions}
+    plain = [target for target in runnable_targets() if target.name in EXTENSIONS]
+    return [real.get(t.name) or replace(t, extensions=EXTENSIONS[t.name]) for t in plain]
 
 
 def _buffers(bound, inputs):
@@ -93,7 +101,7 @@ def _run_emulated(bound, inputs, times):
         driver = Path(__file__).with_name("driver.c")
         link = ["aarch64-linux-gnu-gcc", "-static", "-I", folder, driver, *objects, "-lm"]
         subprocess.run([*link, "-pthread", "-o", folder / "driver"], check=True)
-        command = ["qemu-aarch64", folder / "driver"]
+        command = ["qemu-aarch64", "-cpu", "max", folder / "driver"]
         run = subprocess.run(command, input=b"".join(buffers), capture_output=True, timeout=120)
     assert run.returncode == 0, run.stderr
     ends = np.cumsum([len(data) for data in buffers])

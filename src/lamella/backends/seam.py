@@ -98,6 +98,8 @@ class Backend(ABC):
     """A way of running layers. It is pickled with engines, so it holds only its settings."""
 
     name: str
+    # Whether, as the first back end, it wants a quantised model's products as integer layers.
+    multiplies_integers = False
 
     @property
     def memory(self) -> Memory:
@@ -120,6 +122,10 @@ class Backend(ABC):
 
         If this raises, the layers go to the next back end in the list.
         """
+
+    def caveat(self, settings: Settings) -> str | None:
+        """What a user who asked for these settings must be warned of."""
+        return None
 
     def fingerprint(self) -> str | None:
         """All that shapes programs besides the network and the settings. None forbids caching."""

@@ -127,6 +127,11 @@ class Apply(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class ExactCast(Apply):
+    """A cast of a value that the new type is known to hold, so that casting back undoes it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Checked(Expression):
     """An index that came from data. Negative ones wrap; any other outside `extent` is an error."""
 

@@ -10,6 +10,7 @@ from lamella.formula.expression import (
     Apply,
     Axis,
     Checked,
+    ExactCast,
     Expression,
     Reduction,
     Term,
@@ -23,6 +24,8 @@ def cast(x: Term, dtype: DTypeLike) -> Expression:
     """Convert to another element type. Floats truncate to integers."""
     dtype = np.dtype(dtype)
     x = as_expression(x, dtype)
+    if isinstance(x, ExactCast) and x.arguments[0].dtype == dtype:
+        return x.arguments[0]
     return x if x.dtype == dtype else Apply(dtype, "cast", (x,))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from lamella import formula as f
 from lamella.formula.evaluate import compute
-from lamella.formula.expression import Expression, Load, Tensor, apply
+from lamella.formula.expression import ExactCast, Expression, Literal, Load, Tensor, apply
 from lamella.formula.operations import kind_of
 from lamella.graph import Array, DType, Layer, Shape, TensorDescription, element_type
 from lamella.layers.rules import common_type, positive_axis, require, require_shape, working_type
@@ -144,11 +144,16 @@ class Quantize(_Scaled):
         quotient = _rounded(_rounded(x, precision) / _rounded(scale, precision), precision)
         if kind_of(code) == "i":
             quotient = apply("round", quotient)
-        value = quotient if zero is None else quotient + f.cast(zero, quotient.dtype)
+        value = (
+            quotient
+            if zero is None or _is_nothing(zero)
+            else quotient + f.cast(zero, quotient.dtype)
+        )
         low, high = _limits(code)
         if kind_of(code) == "i":
-            value = f.where(value > low, f.minimum(value, high), low)
-        elif self.saturate:
+            value = f.minimum(f.where(value > low, value, low), high)
+            return ExactCast(code, "cast", (value,))
+        if self.saturate:
             value = f.clip(value, low, high)
         return f.cast(value, code)
 
@@ -163,8 +168,12 @@ class Dequantize(_Scaled):
         value = f.cast(x, work)
         if zero is not None:
             require(zero.dtype == x.dtype, f"the zero point must be {x.dtype}, not {zero.dtype}")
-            value = value - f.cast(zero, work)
+            value = value if _is_nothing(zero) else value - f.cast(zero, work)
         return f.cast(value * f.cast(scale, work), real)
+
+
+def _is_nothing(zero: Expression) -> bool:
+    return isinstance(zero, Literal) and zero.dtype.kind in "iu" and zero.value == 0
 
 
 def _real_type(chosen: DTypeLike | None, scale: DType) -> DType:

@@ -89,5 +89,47 @@ class QuantizedConvolution(_QuantizedProduct, Windowed):
         return super().describe(inputs)
 
 
+@dataclass(eq=False)
+class NibbleMatMul(Layer):
+    """`a @ b`, where b is 4-bit codes with a scale and an offset for each block of a column.
+
+    The optimizer makes it. Its second input is what `blocks` returns.
+    """
+
+    arity = (2, 2)
+
+    @staticmethod
+    def blocks(codes: Array, scales: Array, offsets: Array) -> Array:
+        """int32 [blocks, 2 + rows / 8, columns]: the scales' bits, the offsets', and the codes."""
+        count, columns = scales.shape
+        nibbles = codes.reshape(count, -1, 8, columns)
+        blocks = np.zeros((count, 2 + nibbles.shape[1], columns), np.uint32)
+        blocks[:, 0], blocks[:, 1] = scales.view(np.uint32), offsets.view(np.uint32)
+        for place in range(8):
+            blocks[:, 2:] |= nibbles[:, :, place].astype(np.uint32) << 4 * place
+        return blocks.view(np.int32)
+
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        return MatMul().describe([inputs[0], self._matrix(inputs[1])])
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        a, blocks = inputs
+        codes = (blocks[:, 2:, None] >> 4 * np.arange(8, dtype=np.int32)[:, None] & 15).astype(
+            a.dtype
+        )
+        scales, offsets = (blocks[:, row, None, None].view(np.float32) for row in (0, 1))
+        return [a @ (codes * scales + offsets).reshape(-1, blocks.shape[-1])]
+
+    def operations(
+        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
+    ) -> Size:
+        return MatMul().operations(inputs, outputs)
+
+    @staticmethod
+    def _matrix(blocks: TensorDescription) -> TensorDescription:
+        count, rows, columns = blocks.shape
+        return TensorDescription((count * (rows - 2) * 8, columns), np.dtype(np.float32))
+
+
 def _sum_type(inputs: Sequence[TensorDescription | Array]) -> DType:
     return np.dtype(np.int32 if all(kind_of(x.dtype) == "i" for x in inputs) else np.float32)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lamella.graph import Network
+from lamella.graph import Network, bodies_of
+from lamella.layers import Dequantize
 from lamella.optimizer.activations import recognise_gelu, recognise_silu
 from lamella.optimizer.attention import recognise_attention
 from lamella.optimizer.constants import fold_constants
@@ -22,11 +23,12 @@ from lamella.optimizer.permutes import (
     transpose_as_reshape,
 )
 from lamella.optimizer.pinning import fenced
+from lamella.optimizer.quantized import divide_early, keep_nibbles, move_codes, multiply_codes
 from lamella.optimizer.rewrite import Rewriter
 from lamella.optimizer.scales import fold_scale_after, fold_scale_before, lower_batch_normalization
 from lamella.optimizer.siblings import merge_siblings
 
-__all__ = ["optimize"]
+__all__ = ["optimize", "use_integers"]
 
 
 def optimize(network: Network, *, fusion: bool = True) -> None:
@@ -54,6 +56,19 @@ def optimize(network: Network, *, fusion: bool = True) -> None:
         rewriter.sweep(transpose_as_reshape)
         if rewriter.applied > before:
             _simplify(rewriter)
+
+
+def use_integers(network: Network) -> None:
+    """Turn a quantised model's float products into integer ones. It must precede `optimize`."""
+    for layer in network:
+        for body in bodies_of(layer).values():
+            use_integers(body)
+    if any(isinstance(layer, Dequantize) for layer in network):
+        rewriter = Rewriter(network)
+        with np.errstate(all="ignore"):
+            rewriter.sweep(multiply_codes, keep_nibbles, move_codes)
+            rewriter.sweep(fold_constants)
+            rewriter.sweep(divide_early)
 
 
 def _simplify(rewriter: Rewriter) -> None:

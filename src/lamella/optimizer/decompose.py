@@ -14,7 +14,9 @@ from lamella.graph import Array, Layer, Network, OutputSlot, constant_value
 from lamella.graph.editing import Edit
 from lamella.layers.window import Layout, WindowAxis
 from lamella.optimizer.rewrite import Rewriter, rewrite
-from lamella.sizes import Size, Traced, ceil_divide, maximum, same
+from lamella.sizes import Size, Traced, ceil_divide, hint, maximum, product, same
+
+_LARGE, _LONG_ROW = 1 << 14, 64
 
 
 def can_decompose(layer: Layer) -> bool:
@@ -26,7 +28,7 @@ def can_decompose(layer: Layer) -> bool:
 
 def decompose(network: Network) -> None:
     """Replace each described layer for which `can_decompose` holds."""
-    Rewriter(network).sweep(convolve_phases, normalize_groups)
+    Rewriter(network).sweep(convolve_phases, normalize_groups, center_weights, reduce_rows_first)
 
 
 @rewrite(layers.TransposedConvolution)
@@ -154,6 +156,56 @@ def normalize_groups(layer: layers.GroupNormalization) -> bool:
         *(_reshape(edit, vector, along_channels) for vector in vectors),
     )
     _replace(edit, layer, _reshape(edit, y, shape))
+    return True
+
+
+@rewrite(layers.QuantizedConvolution, layers.QuantizedMatMul)
+def center_weights(layer: layers.QuantizedConvolution | layers.QuantizedMatMul) -> bool:
+    """Give an integer product int8 weights without a zero point, as the instructions want.
+
+    `x @ (w - zero)` is `x @ w - zero * sum(x)`, and that sum is a product with ones.
+    """
+    x, weights, *zeros = layer.sources
+    unsigned = weights.described.dtype == np.uint8
+    if not unsigned and len(zeros) < 2:
+        return False
+    edit, shape = Edit(layer), weights.described.shape
+
+    def apply(operation: str, *inputs: OutputSlot | Array) -> OutputSlot:
+        return edit.add(layers.Elementwise(layers.Operation(operation)), *inputs)
+
+    if unsigned:
+        weights = edit.add(layers.Cast(np.int8), apply("xor", weights, np.array(128, np.uint8)))
+    y = edit.add(layer.clone(), x, weights, *zeros[:1])
+    zero = edit.add(layers.Cast(np.int32), zeros[1] if zeros[1:] else np.zeros((), np.int32))
+    zero = apply("subtract", zero, np.array(128 * unsigned, np.int32))
+    if (known := constant_value(zero)) is None or known.any():
+        if isinstance(layer, layers.QuantizedConvolution):
+            shape = (1 if layer.groups == 1 else shape[0], *shape[1:])
+            zero = _reshape(edit, zero, layer.layout.arrange(1, -1, [1] * (len(shape) - 2)))
+        elif len(shape) > 1:
+            shape = (shape[-2], 1)
+        else:
+            zero = _reshape(edit, zero, [])
+        ones = edit.add(layers.Expand(), np.ones((), np.int8), edit.sizes(shape))
+        sums = edit.add(layer.clone(), x, ones, *zeros[:1])
+        y = apply("subtract", y, apply("multiply", sums, zero))
+    _replace(edit, layer, y)
+    return True
+
+
+@rewrite(layers.Reduce)
+def reduce_rows_first(layer: layers.Reduce) -> bool:
+    """The extreme of a whole tensor is one task. Those of its rows are many, to share out."""
+    x = layer.sources[0].described
+    whole = len(layer.axes([source.described for source in layer.sources])) == x.rank > 1
+    if not whole or layer.operation not in ("minimum", "maximum"):
+        return False
+    if hint(product(x.shape)) < _LARGE or hint(x.shape[-1]) < _LONG_ROW:
+        return False
+    edit = Edit(layer)
+    rows = edit.add(layers.Reduce(layer.operation), layer.sources[0], edit.sizes([-1]))
+    _replace(edit, layer, edit.add(layer.clone(), rows, *layer.sources[1:]))
     return True
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -16,7 +17,7 @@ from lamella.graph import Network, Output
 from lamella.graph.bounds import check_network
 from lamella.layers import StandIn
 from lamella.limits import Limits, budget, checked
-from lamella.optimizer import optimize
+from lamella.optimizer import optimize, use_integers
 from lamella.runtime.engine import Compiled, Engine, build
 from lamella.runtime.inputs import check_shape
 from lamella.runtime.options import Options
@@ -50,6 +51,9 @@ def compile(
     """
     choices = tuple(backends) if isinstance(backends, list | tuple) else (backends,)
     options = Options(choices, threads, precision, fusion, winograd, checked(limits))
+    started = options.start_backends()
+    for caveat in filter(None, (backend.caveat(options.settings()) for backend in started)):
+        warnings.warn(caveat, RuntimeWarning, stacklevel=2)
     outputs = [outputs] if isinstance(outputs, str) else outputs
 
     def prepare(network: Network) -> Compiled:
@@ -59,6 +63,8 @@ def compile(
             _choose_outputs(network, outputs)
             _fix_shapes(network, shapes or {})
             _refuse_stand_ins(network, options)
+            if options.fusion and started[0].multiplies_integers:
+                use_integers(network)
             optimize(network, fusion=options.fusion)
             return build(network, options, progress)
 

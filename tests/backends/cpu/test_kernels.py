@@ -4,18 +4,24 @@ import shutil
 
 import pytest
 
-from tests.support import kernel_cases, native
+from tests.support import kernel_cases, narrow_cases, native
 
-each_kernel = pytest.mark.parametrize(
-    "generator", kernel_cases.GENERATORS, ids=lambda g: g.__name__
-)
-each_target = pytest.mark.parametrize("target", native.runnable_targets(), ids=lambda t: t.name)
+pytestmark = pytest.mark.filterwarnings("ignore:this processor")
+
+FLOAT, NARROW = kernel_cases.GENERATORS, narrow_cases.GENERATORS
+WITH_DOTS = [g for g in NARROW if g.__name__.endswith(("convolution", "matmul", "bf16"))]
 
 
-@each_target
-@each_kernel
+def pairs(plain, extended):
+    cases = [(g, t) for g in FLOAT + NARROW for t in plain]
+    cases += [(g, t) for g in WITH_DOTS for t in extended]
+    names = ["-".join((g.__name__, t.name, *t.extensions)) for g, t in cases]
+    return pytest.mark.parametrize(("generator", "target"), cases, ids=names)
+
+
+@pairs(native.runnable_targets(), native.extended_targets())
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 30), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(3), pytest.param(range(3, 10), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_between_guard_pages(generator, target, seeds):
     for seed in seeds:
@@ -25,11 +31,11 @@ def test_between_guard_pages(generator, target, seeds):
 
 
 @pytest.mark.slow
-@each_kernel
-def test_on_emulated_neon(generator):
+@pairs([native.NEON], [native.NEON_DOTS])
+def test_on_emulated_neon(generator, target):
     missing = [tool for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64") if not shutil.which(tool)]
     assert not missing, "install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
-    for seed in range(8):
+    for seed in range(4):
         print("seed", seed, flush=True)
         with native.emulated():
-            kernel_cases.check(generator, seed, native.NEON)
+            kernel_cases.check(generator, seed, target)

@@ -3,31 +3,44 @@
 from collections.abc import Sequence
 
 from lamella import layers
-from lamella.backends.cpu.codegen.values import F32
+from lamella.backends import Precision
+from lamella.backends.cpu.codegen.values import F16, F32
+from lamella.backends.cpu.kernels.arithmetic import fits_halves
 from lamella.backends.cpu.kernels.attention import attend
 from lamella.backends.cpu.kernels.convolution import convolve
 from lamella.backends.cpu.kernels.formula import arranged, assign
-from lamella.backends.cpu.kernels.matmul import multiply
+from lamella.backends.cpu.kernels.matmul import multiply, multiply_nibbles
 from lamella.backends.cpu.kernels.recurrent import recur
 from lamella.backends.cpu.kernels.scatter import scatter
 from lamella.backends.cpu.kernels.sliding import pool
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion, Role, plain_role
+from lamella.backends.strided.halves import storable_as_halves
 from lamella.backends.strided.lowering import Lowering
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression
-from lamella.graph import Constant, Layer
+from lamella.graph import Constant, DType, Layer, Network, OutputSlot
+from lamella.layers.quantized_products import NibbleMatMul
 from lamella.sizes import Size
+
+INTEGER_PRODUCTS = (layers.QuantizedConvolution, layers.QuantizedMatMul)
+PRODUCTS = (layers.Convolution, layers.MatMul, NibbleMatMul, *INTEGER_PRODUCTS)
+_LEAST_TABLE = 1 << 14
 
 
 class CpuLowering(Lowering):
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, network: Network) -> None:
         self.schedule, self.least_channels = schedule, schedule.target.lanes
+        self._narrow = schedule.settings.precision == Precision.FP16
+        self._halves = storable_as_halves(network) if self._narrow else set()
+
+    def stored_type(self, slot: OutputSlot) -> DType:
+        return F16 if slot in self._halves else slot.described.dtype
 
     def role_of(self, layer: Layer) -> Role:
         if isinstance(layer, layers.Attention | layers.Recurrent | layers.Scatter):
             return Role.ALONE
-        if isinstance(layer, layers.Convolution | layers.MatMul) or _is_plain_pooling(layer):
+        if isinstance(layer, PRODUCTS) or _is_plain_pooling(layer):
             return Role.HEAD
         return plain_role(layer)
 
@@ -35,7 +48,13 @@ class CpuLowering(Lowering):
         self.schedule.begin(layers, operations)
 
     def weights(self, layer: Constant) -> View:
-        return self.schedule.weights(layer.digest, layer.value)
+        view = self.schedule.weights(layer.digest, layer.value)
+        # Products pack their own weights. Tables of embeddings are the other large ones.
+        table = all(isinstance(slot.layer, layers.Gather) for slot in layer.outputs[0].readers)
+        large = view.dtype == F32 and layer.value.size >= _LEAST_TABLE
+        if self._narrow and table and large and fits_halves(layer.value):
+            return arranged(self.schedule, view, range(view.rank), F16)
+        return view
 
     def assign(self, name: str, target: View, axes: Sequence[Axis], value: Expression) -> None:
         assign(self.schedule, name, target, axes, value)
@@ -44,10 +63,12 @@ class CpuLowering(Lowering):
         return arranged(self.schedule, source, order)
 
     def head(self, layer: Layer, inputs: Sequence[View], fusion: Fusion) -> View:
-        if isinstance(layer, layers.Convolution):
+        if isinstance(layer, layers.Convolution | layers.QuantizedConvolution):
             return convolve(self.schedule, layer, inputs, fusion)
         if isinstance(layer, layers.Pooling):
             return pool(self.schedule, layer, inputs, fusion)
+        if isinstance(layer, NibbleMatMul):
+            return multiply_nibbles(self.schedule, inputs, fusion)
         return multiply(self.schedule, inputs, fusion)
 
     def alone(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
@@ -62,4 +83,8 @@ class CpuLowering(Lowering):
 def _is_plain_pooling(layer: Layer) -> bool:
     if not isinstance(layer, layers.Pooling):
         return False
-    return layer.average_share in (0, 1) and layer.sources[0].described.dtype == F32
+    source = layer.sources[0]
+    if isinstance(source.layer, layers.Dequantize):
+        return False  # As a formula, it reads the codes.
+    exact = source.described.dtype == F32 or source.described.dtype.itemsize <= 2
+    return layer.average_share in (0, 1) and exact

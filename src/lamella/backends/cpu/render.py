@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from lamella.backends.cpu.codegen.function import Variable, dot
 from lamella.backends.cpu.codegen.operations import TYPES, instruction_for, power
-from lamella.backends.cpu.codegen.values import F32, F64, SCALAR, Int, Lanes, Pointer, Value
+from lamella.backends.cpu.codegen.values import F16, F32, F64, SCALAR, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.schedule import Kernel
 from lamella.backends.strided.accesses import Access, Accesses, Run, is_unit
 from lamella.formula.expression import Apply, Axis, Checked, Expression, Literal, Load, Reduction
 from lamella.formula.operations import identity
+from lamella.graph import DType
 from lamella.sizes import Traced, hint, same
 
 
@@ -25,6 +26,11 @@ def unrenderable(expression: Expression) -> str | None:
             if instruction_for(node.operation, dtype) is None:
                 return f"it has no kernel for {node.operation} in {dtype}"
     return None
+
+
+def _carried(dtype: DType) -> DType:
+    """Halves are computed in float32, and rounded after each operation."""
+    return F32 if dtype == F16 else dtype
 
 
 @dataclass
@@ -69,7 +75,10 @@ class Scope:
 
     def value(self, node: Expression) -> Value:
         if node not in self.known:
-            self.known[node] = self._compute(node)
+            value = self._compute(node)
+            if node.dtype == F16 and not isinstance(node, Load | Literal):
+                value = value.cast(F16).cast(F32)
+            self.known[node] = value
         return self.known[node]
 
     def _compute(self, node: Expression) -> Value:
@@ -77,7 +86,7 @@ class Scope:
             case Literal(value=Traced() as size):
                 return self.k.integer(self.k.size(size))
             case Literal(value=int() | float() as number):
-                return self.k.constant(number, node.dtype)
+                return self.k.constant(number, _carried(node.dtype))
             case Axis():
                 position = self.k.integer(self.positions.get(node, 0))
                 return position + self.k.lane_numbers(
@@ -93,7 +102,9 @@ class Scope:
         operands = [self.value(argument) for argument in node.arguments]
         match node:
             case Apply(operation="cast"):
-                return operands[0].cast(node.dtype)
+                return operands[0].cast(_carried(node.dtype))
+            case Apply(operation="divide", arguments=(_, Literal(value=float(1.0)))):
+                return operands[0]
             case Apply(operation="power", arguments=(_, Literal(value=float() as exponent))):
                 if (cheap := power(operands[0], exponent)) is not None:
                     return cheap
@@ -142,7 +153,7 @@ class Scope:
         across = not per_lane and bool(runs) and hint(runs[-1].extent) >= k.target.lanes // 2
         width = self.lanes.width if per_lane else k.target.lanes if across else 1
         # Long float sums would lose their last terms, and doubles cost little in a chain of adds.
-        dtype = F64 if node.dtype == F32 and node.operation == "add" else node.dtype
+        dtype = F64 if node.dtype.kind == "f" and node.operation == "add" else _carried(node.dtype)
         neutral = k.constant(identity(node.operation, dtype), dtype, width)
         combine = instruction_for(node.operation, dtype)
         assert combine is not None
@@ -162,7 +173,7 @@ class Scope:
                     nest(scope.at(inner[:1], [position]), inner[1:])
 
         nest(self._only(node, per_lane), runs)
-        return (total.value if per_lane else total.value.fold(combine)).cast(node.dtype)
+        return (total.value if per_lane else total.value.fold(combine)).cast(_carried(node.dtype))
 
     def _only(self, node: Reduction, per_lane: bool) -> "Scope":
         """The scope for computing a reduction's body, and nothing that comes after it."""

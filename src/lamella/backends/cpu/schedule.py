@@ -121,7 +121,7 @@ class Schedule:
         yield kernel
         if len(self.steps) > self._first:
             self.steps[-1].operations = 0
-        name = f"{name}.{self.target.name}"
+        name += f".{self.target.full_name if name.endswith('int8') else self.target.name}"
         self.steps.append(ScheduledStep(name, kernel, self._layers, self._operations))
 
     def weights(self, key: Any, array: Array) -> View:
@@ -130,22 +130,20 @@ class Schedule:
         view = View.dense(array.shape, array.dtype)
         return replace(view, buffer=Buffer(array.nbytes, array, key))
 
-    def packed(self, key: Any, shape: Shape, fill: Callable[[Array], object]) -> View:
-        """A view of float weights that `fill` writes into zeros, unless they exist already."""
+    def packed(
+        self, key: Any, shape: Shape, fill: Callable[[Array], object], dtype: DType = F32
+    ) -> View:
+        """A view of weights that `fill` writes into zeros, unless they exist already."""
         array = packed_weights.get(key)
         if array is None:
             sizes = tuple(map(int, shape))
-            array = self._reserve(math.prod(sizes) * F32.itemsize).view(F32).reshape(sizes)
+            array = self._reserve(math.prod(sizes) * dtype.itemsize).view(dtype).reshape(sizes)
             array.fill(0)
             with np.errstate(all="ignore"):
                 fill(array)
             array.flags.writeable = False
             packed_weights[key] = array
         return self.weights(key, array)
-
-    def zeros(self, count: int) -> View:
-        """What kernels read in place of padding."""
-        return self.packed(("zeros", count), (count,), lambda array: None)
 
     def _reserve(self, size: int) -> Array:
         # Weights follow one another in large blocks, so that even small ones lie on huge pages.

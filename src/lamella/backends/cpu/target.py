@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,14 +23,36 @@ class Target:
     lanes: int  # float32 elements in a vector.
     tiles: tuple[Tile, ...]  # Best first. Each leaves registers for a row of weights and one more.
     cache_bytes: int  # The least level-2 cache that a core with this set usually has.
+    extensions: tuple[str, ...] = ()  # Optional features, which the kernels are laid out for.
     triple: str = ""
+
+    def has(self, *features: str) -> bool:
+        """Whether LLVM may use the instructions of any of these features."""
+        return any(feature in self.features for feature in features)
+
+    def uses(self, *extensions: str) -> bool:
+        """Whether kernels take the form for any of these. A test may ask that without `has`."""
+        return any(extension in self.extensions for extension in extensions)
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.has("f16c", "neon")
+
+    @property
+    def multiplies_bfloats(self) -> bool:
+        return self.uses("avx512bf16", "bf16")
+
+    @property
+    def full_name(self) -> str:
+        """The name with the integer extension, as `LAMELLA_CPU` spells it."""
+        return self.name + "_vnni" * self.uses("avx512vnni", "avxvnni")
 
     @property
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
 
-_AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2")
+_AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 
 # A tile has at most eight rows, because each row's address takes a general register.
@@ -42,7 +65,13 @@ TARGETS = {
     "generic": Target("generic", (), 4, (Tile(4, 2), Tile(8, 1)), 1 << 18),
 }
 
-# What LAMELLA_CPU may say, widest first. VNNI adds nothing to float kernels.
+EXTENSIONS = {
+    "avx512": ("avx512vnni", "avx512bf16"),
+    "avx2": ("avxvnni",),
+    "neon": ("dotprod", "bf16"),
+}
+
+# What LAMELLA_CPU may say, widest first.
 _CAPS = ("avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon", "generic")
 
 
@@ -51,7 +80,7 @@ def host_target() -> Target:
     cap = os.environ.get("LAMELLA_CPU", "").strip().lower() or _CAPS[0]
     if cap not in _CAPS:
         raise BackendError(f"LAMELLA_CPU is {cap!r}; choose from {', '.join(_CAPS)}, or unset it")
-    return next(t for t in host_targets() if _CAPS.index(t.name) >= _CAPS.index(cap))
+    return next(t for t in host_targets() if _CAPS.index(t.full_name) >= _CAPS.index(cap))
 
 
 @functools.cache
@@ -66,5 +95,14 @@ def host_targets() -> list[Target]:
     triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         present.add("neon")  # It is a part of the architecture, so some systems do not report it.
-    usable = (target for target in TARGETS.values() if present.issuperset(target.features))
-    return [replace(target, triple=triple) for target in usable]
+    targets: list[Target] = []
+    for target in TARGETS.values():
+        if present.issuperset(target.features):
+            plain = replace(target, triple=triple)
+            extensions = [name for name in EXTENSIONS.get(target.name, ()) if name in present]
+            targets += dict.fromkeys((extended(plain, extensions), plain))
+    return targets
+
+
+def extended(target: Target, extensions: Sequence[str]) -> Target:
+    return replace(target, features=(*target.features, *extensions), extensions=tuple(extensions))

@@ -14,6 +14,7 @@ from lamella.layers.reshaping import Reshaping
 from lamella.sizes import same
 
 _MOST_LAYERS = 48  # Bounds the size of a kernel, and so its time to compile.
+_POINTWISE = (Pointwise, layers.Quantize, layers.Dequantize)
 
 
 class Role(Enum):
@@ -45,9 +46,20 @@ class Group:
     layers: list[Layer] = field(default_factory=list)
     roles: dict[Layer, Role] = field(default_factory=dict)
 
+    anchor: Layer | None = None  # The product whose codes this group makes and uses, unstored.
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether this only dequantises bytes. Its readers do that themselves, as they load."""
+        last = self.layers[-1]
+        return isinstance(last, layers.Dequantize) and last.sources[0].described.dtype.itemsize == 1
+
     def admits(self, layer: Layer, role: Role) -> bool:
         """Whether a layer that only this group reads can be computed where its result is used."""
-        if len(self.layers) >= _MOST_LAYERS or role in (Role.VIEW, Role.ALONE):
+        if len(self.layers) >= _MOST_LAYERS or role in (Role.VIEW, Role.ALONE) or self.is_deferred:
+            return False
+        # Where two products meet, the one that is stored should be stored as its codes.
+        if isinstance(layer, layers.Quantize) and self.anchor not in (None, _anchor_of(layer)):
             return False
         if any(self.roles[reader.layer] != Role.POINTWISE for reader in layer.outputs[0].readers):
             return False
@@ -72,6 +84,8 @@ def group_layers(
             groups.append(group := Group())
         group.layers.insert(0, layer)
         group.roles[layer] = role
+        if isinstance(layer, layers.Quantize) and len(group.layers) > 1:
+            group.anchor = _anchor_of(layer)
         group_of[layer] = group
     return groups[::-1]
 
@@ -86,10 +100,16 @@ def plain_role(layer: Layer) -> Role:
     assert elements is not None
     if all(isinstance(x, Load) and all(map(affine, x.indices)) for x in elements):
         return Role.VIEW
-    if isinstance(layer, Pointwise):
+    if isinstance(layer, _POINTWISE):
         return Role.POINTWISE
     reduces = any(isinstance(node, Reduction) for element in elements for node in element.walk())
     return Role.REDUCING if reduces else Role.GATHERING
+
+
+def _anchor_of(layer: Layer) -> Layer:
+    for _ in range(_MOST_LAYERS):
+        layer = layer.sources[0].layer if isinstance(layer, _POINTWISE) else layer
+    return layer
 
 
 def elements_of(layer: Layer) -> list[Expression] | None:

@@ -44,9 +44,15 @@ class Lowering(ABC):
         inputs = [View.dense(slot.described.shape, slot.described.dtype) for slot in slots]
         self._views = dict(zip(slots, inputs, strict=True))
         self._edges = Edges(inputs, [])
+        self._deferred: dict[OutputSlot, Group] = {}
         for group in group_layers(network, self.role_of, fusion=fusion):
-            self.begin(model_names(group.layers), sum(map(count_operations, group.layers)))
-            self._lower(group)
+            loaded = (self._deferred.get(x) for layer in group.layers for x in layer.sources)
+            members = [*group.layers, *(other.layers[0] for other in loaded if other)]
+            self.begin(model_names(members), sum(map(count_operations, group.layers)))
+            if fusion and group.is_deferred:
+                self._deferred[group.layers[0].outputs[0]] = group
+            else:
+                self._lower(group)
         for output in network.outputs:
             self._edges.outputs.append(self._deliver(output.sources[0]))
         return self._edges
@@ -163,6 +169,7 @@ class Lowering(ABC):
         dense = any(isinstance(reader.layer, Output | Reshaping) for reader in slot.readers)
 
         def finish(axes: Sequence[Axis], total: Expression) -> Expression:
+            total = f.cast(total, head.outputs[0].described.dtype)
             return self._compose(group, axes, {head.outputs[0]: total})[slot]
 
         fusion = Fusion(slot.described.shape, finish, dense, self.stored_type(slot))
@@ -211,6 +218,13 @@ class Lowering(ABC):
     def _tensor(self, slot: OutputSlot) -> Tensor:
         """A tensor for a formula to read. Sizes and single numbers need no memory."""
         described = slot.described
+        if slot in self._deferred and slot not in self._views:
+            sources = slot.layer.sources
+            tensors = slot.layer.formula(
+                list(map(self._tensor, sources)), [x.described for x in sources]
+            )
+            assert tensors is not None
+            return tensors[0]
         if described.value is not None and (described.holds_sizes or described.value.size == 1):
             return _literals(described)
         dtype = described.dtype
@@ -218,7 +232,9 @@ class Lowering(ABC):
 
     def _view(self, slot: OutputSlot) -> View:
         if slot not in self._views:
-            if isinstance(slot.layer, Constant):
+            if slot in self._deferred:
+                self._views[slot] = self._render(self._deferred[slot], slot)
+            elif isinstance(slot.layer, Constant):
                 self._views[slot] = self.weights(slot.layer)
             else:
                 view = self._views[slot] = View.dense(slot.described.shape, slot.described.dtype)
@@ -228,6 +244,7 @@ class Lowering(ABC):
 
     def _deliver(self, slot: OutputSlot) -> View:
         """An output's array is the tensor's own buffer if that has the layout, or else a copy."""
+        self.begin(model_names([slot.layer]), 0)
         view = self._view(slot)
         taken = any(
             view.buffer is other.buffer for other in (*self._edges.inputs, *self._edges.outputs)
@@ -236,7 +253,6 @@ class Lowering(ABC):
         free = view.buffer.array is None and not taken and view.dtype == slot.described.dtype
         if free and whole and same(view.offset, 0) and view.is_dense(range(view.rank)):
             return view
-        self.begin(model_names([slot.layer]), 0)
         target = View.dense(view.shape, slot.described.dtype)
         self.copy(view, target)
         return target

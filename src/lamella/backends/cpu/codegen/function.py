@@ -77,11 +77,13 @@ class Function:
         self._lines.append(f"{name} = {instruction}")
         return Value(self, name, dtype, width)
 
+    def declare(self, name: str, result: str, types: Sequence[str]) -> None:
+        self._declarations[name] = f"declare {result} @{name}({', '.join(types)})"
+
     def call_text(self, callee: str | Value, result: str, operands: Sequence[Value]) -> str:
         """A call of an intrinsic by its name, or of any function by its address."""
         if isinstance(callee, str):
-            types = ", ".join(operand.type for operand in operands)
-            self._declarations[callee] = f"declare {result} @{callee}({types})"
+            self.declare(callee, result, [operand.type for operand in operands])
         name = f"@{callee}" if isinstance(callee, str) else callee.text
         return f"call {result} {name}({', '.join(map(str, operands))})"
 
@@ -171,13 +173,13 @@ class Function:
             yield count - rest, rest
 
     def vectors(
-        self, count: Int, window: tuple[Int, Int] | None = None
+        self, count: Int, window: tuple[Int, Int] | None = None, width: int = 0
     ) -> Iterator[tuple[Int, Lanes]]:
         """Cover a range with whole vectors and a partial one. Yield each start and its lanes.
 
         A `window` limits that to the part at a start and of a length, both in whole vectors.
         """
-        width = self.target.lanes
+        width = width or self.target.lanes
         rest = count % width
         start, stop = (0, count) if window is None else (window[0], window[0] + window[1])
         for index in self.range(start, smaller(stop, count - rest), width):

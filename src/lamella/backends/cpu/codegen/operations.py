@@ -8,17 +8,23 @@ from functools import partial
 import numpy as np
 
 from lamella.backends.cpu.codegen import maths
-from lamella.backends.cpu.codegen.values import BOOL, F32, F64, Value
+from lamella.backends.cpu.codegen.values import BOOL, F16, F32, F64, Value
 from lamella.graph import DType
 
 Instruction = Callable[..., Value]
 
-TYPES = {BOOL, F32, F64, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))}
+TYPES = {
+    BOOL,
+    F16,
+    F32,
+    F64,
+    *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)),
+}
 
 
 def instruction_for(operation: str, dtype: DType) -> Instruction | None:
     """How to compute an operation on operands of this type, or None if there is no way here."""
-    tables = [_FLOAT32, _FLOAT] if dtype == F32 else [_FLOAT] if dtype == F64 else [_INTEGER]
+    tables = [_FLOAT] if dtype == F64 else [_FLOAT32, _FLOAT] if dtype.kind == "f" else [_INTEGER]
     return next((table[operation] for table in (*tables, _ANY) if operation in table), None)
 
 

@@ -1,4 +1,4 @@
-"""The few operations that threads need: atomics, pausing, and the floating-point mode."""
+"""What is particular to a processor: atomics, pausing, the floating-point mode and registers."""
 
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.codegen.values import BOOL, I32, I64, Int, Pointer, Value
@@ -63,3 +63,17 @@ def set_float_mode(code: Function, mode: Value) -> None:
         code.call("llvm.x86.sse.ldmxcsr", word.address)
     elif code.target.architecture == "aarch64":
         code.call("llvm.aarch64.set.fpcr", mode)
+
+
+def in_order(x: Value) -> Value:
+    """The same vector, computed here and now.
+
+    With every register taken, LLVM's regrouping of sums and hoisting of loads only cause spills.
+    It moves nothing across an empty piece of assembly that claims to change the vector.
+    """
+    target, bits = x.code.target, x.width * x.dtype.itemsize * 8
+    widest = 512 if target.has("avx512f") else 256 if target.has("avx") else 128
+    register = {"x86_64": "v", "aarch64": "w"}.get(target.architecture)
+    if register is None or bits > widest:
+        return x
+    return x.code.value(f'call {x.type} asm sideeffect "", "={register},0"({x})', x.dtype, x.width)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from lamella.backends.cpu.codegen import halves
 from lamella.graph import DType
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 BOOL, I8, I32, I64 = (np.dtype(t) for t in (np.bool_, np.int8, np.int32, np.int64))
-F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+F16, F32, F64 = (np.dtype(t) for t in (np.float16, np.float32, np.float64))
 ADDRESS = np.dtype("V8")  # Stands for LLVM's `ptr`, where memory holds pointers.
 
 
@@ -36,7 +37,7 @@ SCALAR = Lanes(1, 1)
 
 @functools.cache
 def type_name(dtype: DType, width: int = 1) -> str:
-    names = {BOOL: "i1", F32: "float", F64: "double", ADDRESS: "ptr"}
+    names = {BOOL: "i1", F16: "half", F32: "float", F64: "double", ADDRESS: "ptr"}
     element = names.get(dtype, f"i{dtype.itemsize * 8}")
     return element if width == 1 else f"<{width} x {element}>"
 
@@ -70,7 +71,8 @@ def _comparison(name: str) -> Callable[[Value, Operand], Value]:
 class Value:
     """A scalar or a vector. Scalars spread over the lanes of the vectors that they meet.
 
-    `//` and `%` are for counts and indices, which are never negative.
+    `//` and `%` are for counts and indices, which are never negative. Halves are a format for
+    memory only: loading one gives a float32.
     """
 
     __slots__ = ("code", "dtype", "text", "width")
@@ -155,6 +157,8 @@ class Value:
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
         """`self * factor + addend`, in one instruction where the target has one."""
+        if self.dtype.kind != "f":
+            return self * factor + addend
         return self.intrinsic("fmuladd", factor, addend)
 
     def spread(self, width: int) -> Value:
@@ -187,31 +191,34 @@ class Value:
 
     def bits(self, dtype: DType) -> Value:
         """The same bits as another type of the same size."""
-        return self._convert("bitcast", dtype)
+        return self.convert("bitcast", dtype)
 
     def cast(self, dtype: DType) -> Value:
         old = self.dtype
         if dtype == old:
             return self
+        if old == F16:
+            return halves.from_half(self).cast(dtype)
+        if dtype == F16:
+            return halves.to_half(self.cast(F32))
         if dtype == BOOL:
             return self.differs(0)
         if old.kind == "f" and dtype.kind == "f":
-            return self._convert("fpext" if dtype.itemsize > old.itemsize else "fptrunc", dtype)
+            return self.convert("fpext" if dtype.itemsize > old.itemsize else "fptrunc", dtype)
         if old.kind == "f":
             # Through a wider signed type, so that values out of range wrap as they do in NumPy.
             wide = I32 if dtype.itemsize < 4 or dtype == I32 else I64
-            whole = self._convert("fptoui" if dtype == np.uint64 else "fptosi", wide)
+            whole = self.convert("fptoui" if dtype == np.uint64 else "fptosi", wide)
             return whole._like(f"freeze {whole}").cast(dtype)
         if dtype.kind == "f":
-            return self._convert("sitofp" if old.kind == "i" else "uitofp", dtype)
+            return self.convert("sitofp" if old.kind == "i" else "uitofp", dtype)
         if old != BOOL and dtype.itemsize <= old.itemsize:
-            return self._convert("trunc" if dtype.itemsize < old.itemsize else "bitcast", dtype)
-        return self._convert("sext" if old.kind == "i" else "zext", dtype)
+            return self.convert("trunc" if dtype.itemsize < old.itemsize else "bitcast", dtype)
+        return self.convert("sext" if old.kind == "i" else "zext", dtype)
 
-    def _convert(self, name: str, dtype: DType) -> Value:
-        return self.code.value(
-            f"{name} {self} to {type_name(dtype, self.width)}", dtype, self.width
-        )
+    def convert(self, instruction: str, dtype: DType, width: int | None = None) -> Value:
+        width = width or self.width
+        return self.code.value(f"{instruction} {self} to {type_name(dtype, width)}", dtype, width)
 
     def _like(self, instruction: str) -> Value:
         return self.code.value(instruction, self.dtype, self.width)
@@ -235,17 +242,18 @@ class Pointer(NamedTuple):
         step = f"getelementptr {type_name(self._stored)}, {self.address}, {offset}"
         return Pointer(code.value(step, ADDRESS, offset.width), self.dtype)
 
-    def load(self, lanes: Lanes = SCALAR) -> Value:
+    def load(self, lanes: Lanes = SCALAR, *, alignment: int = 0) -> Value:
         """Consecutive elements. Inactive lanes read nothing and hold zero."""
         code, dtype, (width, active) = self.address.code, self._stored, lanes
         if isinstance(active, Value):
             return self._masked_load("load", lanes)
-        value = code.value(f"load {type_name(dtype, active)}, {self._aligned}", dtype, active)
+        place = f"{self.address}, align {alignment or dtype.itemsize}"
+        value = code.value(f"load {type_name(dtype, active)}, {place}", dtype, active)
         if active == 1 < width:
             value = code.vector([value], width)
         elif active < width:
             value = value.shuffle([min(lane, active) for lane in range(width)])
-        return value.cast(self.dtype)
+        return self._loaded(value)
 
     def gather(self, offsets: Value, lanes: Lanes) -> Value:
         """The element at each lane's own offset."""
@@ -257,14 +265,17 @@ class Pointer(NamedTuple):
     def store(self, value: Value, lanes: Lanes | None = None) -> None:
         code = self.address.code
         width, active = lanes or Lanes(value.width, value.width)
-        value = value.cast(self._stored).spread(width)
+        value = (
+            value.cast(F16).bits(self._stored) if self.dtype == F16 else value.cast(self._stored)
+        )
+        value = value.spread(width)
         if isinstance(active, Value):
             operands = [value, self._attributed, code.mask(Lanes(width, active))]
             name = f"llvm.masked.store.{suffix(value.dtype, width)}.p0"
             code.emit(code.call_text(name, "void", operands))
         else:
             value = value if active == width else value.shuffle(range(active))
-            code.emit(f"store {value}, {self._aligned}")
+            code.emit(f"store {value}, {self.address}, align {self._stored.itemsize}")
 
     def settled(self) -> Pointer:
         """The same address, with its history hidden, so that LLVM spends no time analysing it."""
@@ -285,15 +296,14 @@ class Pointer(NamedTuple):
         address = "p0" if how == "load" else f"v{lanes.width}p0"
         name = f"llvm.masked.{how}.{suffix(zero.dtype, zero.width)}.{address}"
         call = code.call_text(name, zero.type, [self._attributed, code.mask(lanes), zero])
-        return code.value(call, zero.dtype, zero.width).cast(self.dtype)
+        return self._loaded(code.value(call, zero.dtype, zero.width))
+
+    def _loaded(self, stored: Value) -> Value:
+        return stored.bits(F16).cast(F32) if self.dtype == F16 else stored.cast(self.dtype)
 
     @property
     def _stored(self) -> DType:
-        return I8 if self.dtype == BOOL else self.dtype
-
-    @property
-    def _aligned(self) -> str:
-        return f"{self.address}, align {self._stored.itemsize}"
+        return I8 if self.dtype == BOOL else np.dtype(np.int16) if self.dtype == F16 else self.dtype
 
     @property
     def _attributed(self) -> Value:

@@ -2,48 +2,88 @@
 
 from collections.abc import Sequence
 
+from lamella.backends.cpu.codegen.values import F32
 from lamella.backends.cpu.kernels import winograd
+from lamella.backends.cpu.kernels.arithmetic import (
+    BFLOATS,
+    FLOATS,
+    Arithmetic,
+    Integers,
+    arithmetic_for,
+)
 from lamella.backends.cpu.kernels.contraction import Border, Contraction, Span, contract
 from lamella.backends.cpu.kernels.epilogue import Epilogue
-from lamella.backends.cpu.kernels.formula import contiguous, copy, fill
+from lamella.backends.cpu.kernels.formula import contiguous, copy
 from lamella.backends.cpu.kernels.sliding import convolve_depthwise
+from lamella.backends.cpu.kernels.zero_points import correction, padding_row, zero_point
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View
-from lamella.layers import Convolution
+from lamella.layers import Convolution, QuantizedConvolution
 from lamella.layers.window import WindowAxis
-from lamella.sizes import maximum, same
+from lamella.sizes import maximum, product, same
 
 _FEW_CHANNELS = 8  # Below this, a tap has too few products to pay for finding its address.
+_MOST_EXACT_TAPS = 512  # Sums of more products of codes might not fit the 24 bits of a float32.
 
 
 def convolve(
-    schedule: Schedule, layer: Convolution, inputs: Sequence[View], fusion: Fusion
+    schedule: Schedule,
+    layer: Convolution | QuantizedConvolution,
+    inputs: Sequence[View],
+    fusion: Fusion,
 ) -> View:
-    x, weights, *bias = inputs
+    """The third input is the bias of a float product, or the zero point of an integer one."""
+    x, weights, *extra = inputs
     filters, depth, *window = map(int, weights.shape)
     axes, groups = layer.geometry(x.shape, window), int(layer.groups)
     order = layer.channels_last(x.rank)
-    epilogue = Epilogue(fusion, order, bias[0] if bias else None)
     x = x.permuted(order).sliced(-1, 0, depth * groups)
+    arithmetic, zero = arithmetic_for(schedule, x, weights), zero_point(schedule, x, extra)
+    integers = isinstance(arithmetic, Integers)
+    bias = extra[0] if extra and not integers else None
 
-    if depth == 1 and filters == groups > 1:
-        convolve_depthwise(schedule, contiguous(schedule, x), weights, axes, epilogue)
-    elif groups == 1 and (size := winograd.choose_size(schedule, x, weights, axes)):
-        winograd.convolve(schedule, size, contiguous(schedule, x), weights, axes, epilogue)
+    if (
+        depth == 1
+        and filters == groups > 1
+        and not (integers and product(window) > _MOST_EXACT_TAPS)
+    ):
+        epilogue = Epilogue(fusion, order, bias, arithmetic.total)
+        convolve_depthwise(schedule, contiguous(schedule, x), weights, zero, axes, epilogue)
+        return epilogue.output
+
+    plan = winograd.choose(schedule, x, weights, axes, arithmetic) if groups == 1 else None
+    arithmetic = plan.arithmetic if plan else arithmetic
+    if isinstance(arithmetic, Integers):
+        matrix = weights.permuted([*range(1, weights.rank), 0])
+        bias = correction(schedule, zero, arithmetic.shift(x.dtype), matrix, weights.rank - 1)
+    epilogue = Epilogue(fusion, order, bias, arithmetic.total)
+    if plan:
+        padding = padding_row(schedule, zero, depth)
+        winograd.convolve(schedule, plan, contiguous(schedule, x), padding, weights, axes, epilogue)
     else:
-        problem = _direct(schedule, x, weights.split(0, groups, filters // groups), axes)
+        grouped = weights.split(0, groups, filters // groups)
+        problem = _direct(schedule, x, zero, grouped, axes, arithmetic)
         contract(schedule, "convolution", problem, epilogue)
     return epilogue.output
 
 
-def _direct(schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxis]) -> Contraction:
+def _direct(
+    schedule: Schedule,
+    x: View,
+    zero: View,
+    weights: View,
+    axes: Sequence[WindowAxis],
+    arithmetic: Arithmetic,
+) -> Contraction:
     """`x` has its channels last, and `weights` is [groups, filters, channels, *window]."""
     padded = not all(same(axis.pre, 0) and not _overhangs(axis) for axis in axes)
     if int(x.shape[-1]) >= _FEW_CHANNELS:
         x = contiguous(schedule, x)
-    elif padded:
-        x, padded = _pad(schedule, x, axes), False
+    else:
+        arithmetic = FLOATS if arithmetic is BFLOATS else arithmetic
+        if padded or x.dtype != F32:
+            x, padded = _pad(schedule, x, zero, axes), False
 
     spatial = list(zip(axes, x.strides[1:-1], strict=True))
     rows = [Span(x.shape[0], x.strides[0]), *(Span(a.output, a.stride * s) for a, s in spatial)]
@@ -54,23 +94,28 @@ def _direct(schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxi
     depth, order = ([*taps, channels], [*window, 2])
     if not x.is_contiguous(-1):
         depth, order = ([channels, *taps], [2, *window])
-    borders = [Border(*pair) for pair in spatial] if padded else []
-    group_stride = channels.extent * channels.stride
-    return Contraction(x, weights.permuted([0, *order, 1]), rows, depth, (), group_stride, borders)
+    problem = Contraction(x, weights.permuted([0, *order, 1]), rows, depth, arithmetic=arithmetic)
+    problem.group_stride = channels.extent * channels.stride
+    if padded:
+        problem.borders = [Border(*pair) for pair in spatial]
+        problem.padding = padding_row(schedule, zero, int(x.shape[-1]))
+    return problem
 
 
 def _overhangs(axis: WindowAxis) -> bool:
     return axis.reach - axis.pre > axis.size if same(axis.post, 0) else True
 
 
-def _pad(schedule: Schedule, x: View, axes: Sequence[WindowAxis]) -> View:
-    """A copy with the padding in it, in the same order of axes."""
+def _pad(schedule: Schedule, x: View, zero: View, axes: Sequence[WindowAxis]) -> View:
+    """A copy with the padding in it: floats as float32 in the same order, codes channels last."""
+    dtype, order = (F32, x.order) if x.dtype.kind == "f" else (x.dtype, None)
     spatial = [maximum(axis.reach, axis.pre + axis.size) for axis in axes]
-    whole = interior = View.dense((x.shape[0], *spatial, x.shape[-1]), x.dtype, x.order)
+    whole = interior = View.dense((x.shape[0], *spatial, x.shape[-1]), dtype, order)
     for number, axis in enumerate(axes, 1):
         end = axis.pre + axis.size
-        fill(schedule, interior.sliced(number, 0, axis.pre), 0)
-        fill(schedule, interior.sliced(number, end, whole.shape[number] - end), 0)
+        for start, length in ((0, axis.pre), (end, whole.shape[number] - end)):
+            border = interior.sliced(number, start, length)
+            copy(schedule, zero.broadcast(border.shape), border)
         interior = interior.sliced(number, axis.pre, axis.size)
     copy(schedule, x, interior)
     return whole

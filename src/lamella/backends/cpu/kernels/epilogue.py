@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
+from lamella import formula as f
 from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Value
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import Kernel
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View
-from lamella.formula.expression import Load
+from lamella.formula.expression import Expression, Load
+from lamella.graph import DType
 from lamella.sizes import Traced
 
-_GAP = 16  # One cache line.
+_LINE = 64
 
 
 class Epilogue:
@@ -21,18 +23,24 @@ class Epilogue:
     for an axis of one element that the output lacks.
     """
 
-    def __init__(self, fusion: Fusion, order: Sequence[int | None], bias: View | None) -> None:
+    def __init__(
+        self, fusion: Fusion, order: Sequence[int | None], bias: View | None, sums: DType = F32
+    ) -> None:
         own = axes_of(fusion.shape)
         *self.rows, self.column = (axes_of((1,))[0] if n is None else own[n] for n in order)
-        self._sum = Load(F32, None, own)
-        total = self._sum if bias is None else self._sum + bias.tensor[[self.column][: bias.rank]]
+        self._sum = Load(sums, None, own)
+        total: Expression = self._sum
+        if bias is not None:
+            axes = [*self.rows, self.column]
+            total += f.cast(bias.broadcast(tuple(a.extent for a in axes)).tensor[axes], sums)
         self._value = fusion.finish(own, total)
         # Rows that lie a power of two apart would compete for the same few sets of the cache.
         columns = self.column.extent
-        aliased = not isinstance(columns, Traced) and columns % 128 == 0 < columns
-        gap = _GAP if aliased and not fusion.must_be_dense else 0
+        dtype = self._value.dtype if fusion.stored_type is None else fusion.stored_type
+        aliased = not isinstance(columns, Traced) and columns * dtype.itemsize % 512 == 0 < columns
+        gap = _LINE // dtype.itemsize if aliased and not fusion.must_be_dense else 0
         layout = [axis for axis in order if axis is not None]
-        self.output = View.dense(fusion.shape, self._value.dtype, layout, gap)
+        self.output = View.dense(fusion.shape, dtype, layout, gap)
         self.accesses = Accesses([self._value], Access.of(self.output, own))
 
     def store(
@@ -47,7 +55,7 @@ class Epilogue:
         """Finish and store one vector of a row. `runs` cover all of `rows`."""
         scope = Scope(k, self.accesses).at(runs, positions)
         scope = scope.along(Run((self.column,), self.column.extent), column, lanes)
-        scope.given({self._sum: sums}).store(self._value)
+        scope.given({self._sum: sums.cast(self._sum.dtype)}).store(self._value)
 
     def prefetch(
         self, k: Kernel, runs: Sequence[Run], positions: Sequence[Int], column: Int

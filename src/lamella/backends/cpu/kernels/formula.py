@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from lamella.backends.cpu.codegen.function import Odometer
-from lamella.backends.cpu.codegen.values import F32
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import LEAST_CYCLES, Schedule
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, as_expression
+from lamella.graph import DType
 from lamella.sizes import Size, ceil_divide, hint, maximum, minimum, product, round_up, same
 
 
@@ -89,16 +89,16 @@ def fill(schedule: Schedule, target: View, number: float) -> None:
     assign(schedule, "fill", target, axes_of(target.shape), as_expression(number, target.dtype))
 
 
-def arranged(schedule: Schedule, source: View, order: Sequence[int]) -> View:
-    """A dense copy with this order of axes. Float weights are copied now, not on every run."""
-    if source.dtype == F32 and (constant := source.constant()):
-        key, elements = constant
-        elements = elements.transpose(order)
-        view = schedule.packed(
-            (key, tuple(order)), elements.shape, lambda a: np.copyto(a, elements)
-        )
+def arranged(
+    schedule: Schedule, source: View, order: Sequence[int], dtype: DType | None = None
+) -> View:
+    """A dense copy with this order of axes. Weights are copied now, not on every run."""
+    dtype = source.dtype if dtype is None else dtype
+    if constant := source.constant():
+        key, elements = (constant[0], tuple(order), dtype.name), constant[1].transpose(order)
+        view = schedule.packed(key, elements.shape, lambda a: np.copyto(a, elements), dtype)
         return view.permuted(np.argsort(order).tolist())
-    target = View.dense(source.shape, source.dtype, order)
+    target = View.dense(source.shape, dtype, order)
     copy(schedule, source, target)
     return target
 

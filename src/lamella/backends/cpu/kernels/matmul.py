@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from lamella.backends.cpu.codegen.values import F32
+from lamella.backends.cpu.kernels.arithmetic import NIBBLES, Integers, arithmetic_for
 from lamella.backends.cpu.kernels.contraction import Contraction, Span, contract
 from lamella.backends.cpu.kernels.epilogue import Epilogue
-from lamella.backends.cpu.kernels.formula import contiguous
+from lamella.backends.cpu.kernels.formula import contiguous, copy
+from lamella.backends.cpu.kernels.zero_points import correction, zero_point
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View
@@ -14,7 +17,8 @@ from lamella.sizes import same
 def multiply(
     schedule: Schedule, inputs: Sequence[View], fusion: Fusion, name: str = "matmul"
 ) -> View:
-    a, b, *bias = inputs
+    """The third input is the bias of a float product, or the zero point of an integer one."""
+    a, b, *extra = inputs
     order: list[int | None] = [*range(len(fusion.shape))]
     if b.rank == 1:
         b = b.split(0, b.shape[0], 1)
@@ -22,15 +26,36 @@ def multiply(
     if a.rank == 1:
         a = a.split(0, 1, a.shape[0])
         order.insert(len(order) - 1, None)
-    epilogue = Epilogue(fusion, order, bias[0] if bias else None)
+    b = b.broadcast((*[1] * (len(order) - b.rank), *b.shape))
+    arithmetic, bias = arithmetic_for(schedule, a, b), extra[0] if extra else None
+    if isinstance(arithmetic, Integers):
+        bias = correction(schedule, zero_point(schedule, a, extra), arithmetic.shift(a.dtype), b, 1)
+        bias = bias and bias.split(-1, 1, b.shape[-1])
+    epilogue = Epilogue(fusion, order, bias, arithmetic.total)
     leading = [axis.extent for axis in epilogue.rows]
     a = contiguous(schedule, a).broadcast((*leading, a.shape[-1]))
 
     # The last axes along which the weights repeat are more rows, and only the others are a batch.
-    b = b.broadcast((*[1] * (len(order) - b.rank), *b.shape))
     batch = max((n + 1 for n, size in enumerate(b.shape[:-2]) if not same(size, 1)), default=0)
     weights = b.permuted([*range(batch), b.rank - 2, b.rank - 1]).split(batch, 1, b.shape[-2])
     spans = list(map(Span, a.shape, a.strides))
-    problem = Contraction(a, weights, rows=spans[batch:-1], depth=spans[-1:], batch=spans[:batch])
+    problem = Contraction(
+        a, weights, spans[batch:-1], spans[-1:], spans[:batch], arithmetic=arithmetic
+    )
     contract(schedule, name, problem, epilogue)
+    return epilogue.output
+
+
+def multiply_nibbles(schedule: Schedule, inputs: Sequence[View], fusion: Fusion) -> View:
+    """A product with 4-bit weights, which are scaled in registers."""
+    a, blocks = inputs
+    epilogue = Epilogue(fusion, range(a.rank), None)
+    if a.dtype != F32:
+        a, halves = View.dense(a.shape, F32), a
+        copy(schedule, halves, a)
+    a = contiguous(schedule, a)
+    count, size = blocks.shape[0], a.shape[-1] // blocks.shape[0]
+    rows, depth = list(map(Span, a.shape[:-1], a.strides)), [Span(count, size), Span(size, 1)]
+    problem = Contraction(a, blocks.split(0, 1, count), rows, depth, arithmetic=NIBBLES)
+    contract(schedule, "matmul", problem, epilogue)
     return epilogue.output

@@ -17,6 +17,7 @@ from lamella.backends.cpu.kernels.formula import arranged, contiguous
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View
+from lamella.formula.operations import identity
 from lamella.layers import Pooling
 from lamella.layers.window import WindowAxis
 from lamella.sizes import Size, ceil_divide, hint, product
@@ -31,27 +32,37 @@ class _Operation:
     combine: Callable[..., Value]  # The total so far, an input and, with weights, the tap's weight.
     weights: View | None = None  # [*window, channels]
     counted: Sequence[tuple[Size, Size]] | None = None  # For an average: the places that count.
+    zero: View | None = None  # What to subtract from codes.
 
 
 def convolve_depthwise(
-    schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxis], epilogue: Epilogue
+    schedule: Schedule,
+    x: View,
+    weights: View,
+    zero: View,
+    axes: Sequence[WindowAxis],
+    epilogue: Epilogue,
 ) -> None:
+    """Codes are multiplied as floats too, in which their sums are exact."""
     taps = weights.permuted([*range(2, weights.rank), 0])
-    taps = arranged(schedule, taps, range(taps.rank))
+    taps = arranged(schedule, taps, range(taps.rank), F32)
     operation = _Operation("depthwise", 0, lambda total, x, weight: x.fma(weight, total), taps)
+    if x.dtype.kind != "f":
+        operation.name, operation.zero = "depthwise_int8", zero
     _slide(schedule, operation, x, axes, epilogue)
 
 
 def pool(schedule: Schedule, layer: Pooling, inputs: Sequence[View], fusion: Fusion) -> View:
     order = layer.channels_last(inputs[0].rank)
-    axes, epilogue = layer.geometry(inputs[0].shape, layer.window), Epilogue(fusion, order, None)
+    axes, dtype = layer.geometry(inputs[0].shape, layer.window), inputs[0].dtype
+    epilogue = Epilogue(fusion, order, None, F32 if dtype.kind == "f" else dtype)
     if layer.average_share:
         counted = [layer.counted(axis) for axis in axes]
         operation = _Operation("average_pooling", 0, Value.__add__, counted=counted)
     else:
         maximum = instruction_for("maximum", F32)
         assert maximum is not None
-        operation = _Operation("max_pooling", -math.inf, maximum)
+        operation = _Operation("max_pooling", identity("maximum", dtype), maximum)
     _slide(schedule, operation, contiguous(schedule, inputs[0].permuted(order)), axes, epilogue)
     return epilogue.output
 
@@ -100,6 +111,8 @@ class _Pixels:
 
     def emit(self, epilogue: Epilogue) -> None:
         k, last = self.k, self.axes[-1]
+        zero = self.operation.zero
+        self.zero = None if zero is None else k.pointer(zero).load().cast(F32)
         ranges = [
             self._taps_within(axis, position, 0, axis.size)
             for axis, position in zip(self.axes[:-1], self.row[1:], strict=True)
@@ -149,7 +162,8 @@ class _Pixels:
         for column in sorted(readers):
             exists = k.integer(place[-1] + column).compare("lt", k.size(last.size), unsigned=True)
             for _ in k.when(self.interior or exists):
-                value = (line + column * k.size(self.x.strides[-2])).load(lanes)
+                value = (line + column * k.size(self.x.strides[-2])).load(lanes).cast(F32)
+                value = value if self.zero is None else value - self.zero
                 for total, factor in readers[column]:
                     total.value = self.operation.combine(total.value, value, *factor)
 

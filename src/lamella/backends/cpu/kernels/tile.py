@@ -1,19 +1,21 @@
 """The register tile: the innermost loop of every matrix product here."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lamella.backends.cpu.codegen.function import Variable
-from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value, smaller
-from lamella.backends.cpu.kernels.formula import copy
+from lamella.backends.cpu.codegen.processor import in_order
+from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, smaller
+from lamella.backends.cpu.kernels.arithmetic import FLOATS, UNROLL, Arithmetic
+from lamella.backends.cpu.kernels.formula import copy, fill
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.cpu.target import Target, Tile
 from lamella.backends.strided.views import View
 from lamella.graph import Array
-from lamella.sizes import Size, ceil_divide, hint
+from lamella.sizes import Size, ceil_divide, hint, product
 
-UNROLL = 4
 _CHAINS = 8  # Independent sums that keep two multiply-add units of four cycles' latency busy.
 
 
@@ -37,10 +39,10 @@ def _cycles(tile: Tile) -> float:
 class Sums:
     """A tile of sums in registers."""
 
-    def __init__(self, k: Kernel, rows: int, vectors: int) -> None:
-        self.k, self.width = k, vectors * k.target.lanes
+    def __init__(self, k: Kernel, rows: int, vectors: int, arithmetic: Arithmetic = FLOATS) -> None:
+        self.k, self.width, self.arithmetic = k, vectors * k.target.lanes, arithmetic
         self.lanes = Lanes(k.target.lanes, k.target.lanes)
-        zero = k.constant(0, F32, k.target.lanes)
+        zero = k.constant(0, arithmetic.total, k.target.lanes)
         self.cells = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def multiply(
@@ -52,16 +54,17 @@ class Sums:
         step: Int = 1,
         prefetcher: "Prefetcher | None" = None,
     ) -> None:
-        """Add `depth` products. A row's elements lie `step` apart, and the panel is dense."""
-        k, panel, rows = self.k, panel.settled(), [row.settled() for row in rows]
-        for start, length in k.blocks(depth, UNROLL):
-            block, starts = panel + start * self.width, [row + start * step for row in rows]
-            for d in range(length) if isinstance(length, int) else k.range(length):
-                weights = [(block + d * self.width + c).load(self.lanes) for c in self.columns]
+        """Add `depth` steps' products. A row's steps lie `step` apart, and the panel is dense."""
+        arithmetic, panel, rows = self.arithmetic, panel.settled(), [row.settled() for row in rows]
+        for start, block in arithmetic.steps(self.k, panel, depth, self.width):
+            starts = [row + start * step for row in rows]
+            for d, weights in block:
                 for row, cells in zip(starts, self.cells, strict=True):
-                    value = (row + d * step).load().spread(self.lanes.width)
+                    operands = arithmetic.broadcast(row + d * step, self.lanes.width)
                     for cell, weight in zip(cells, weights, strict=True):
-                        cell.value = value.fma(weight, cell.value)
+                        cell.value = arithmetic.accumulate(cell.value, operands, weight)
+                        if arithmetic is not FLOATS or self.k.target.architecture == "aarch64":
+                            cell.value = in_order(cell.value)
             if prefetcher is not None:
                 prefetcher.fetch()
 
@@ -83,7 +86,7 @@ class Prefetcher:
     """Draws the next block of weights into the cache, spread evenly over the work on this one."""
 
     def __init__(self, k: Kernel, start: Pointer, width: int, passes: Int) -> None:
-        """`passes` is how often each weight is used, in panels `width` wide."""
+        """`passes` is how often each weight is used, in panels of `width` elements a step."""
         self._start, self._offset = start, k.variable(0)
         self._step = (UNROLL * width + passes - 1) // passes
 
@@ -118,28 +121,53 @@ def row_starts(first: Pointer, stride: Int, height: int, real: Int) -> list[Poin
     return [first + (smaller(row, real - 1) if spare else row) * stride for row in range(height)]
 
 
-def pack(schedule: Schedule, matrices: View, depth_axes: int, width: int) -> View:
-    """[..., *depth, columns] as [..., panels, *depth, width], so that a tile reads one stream."""
+def pack(
+    schedule: Schedule, matrices: View, depth_axes: int, width: int, arithmetic: Arithmetic = FLOATS
+) -> View:
+    """[..., *depth, columns] as [..., panels, steps, width * group]: a tile reads one stream.
+
+    The weights that one lane takes in a step are neighbours, and zeros fill up the last step.
+    """
     *others, columns = matrices.shape
-    batch = len(others) - depth_axes
-    panels, whole = ceil_divide(columns, width), columns // width
-    shape = (*others[:batch], panels, *others[batch:], width)
+    batch, group, dtype = others[: len(others) - depth_axes], arithmetic.group, arithmetic.weight
+    depth = product(others[len(batch) :])
+    panels, steps = ceil_divide(columns, width), ceil_divide(depth, group)
+    shape = (*batch, panels, steps, width * group)
 
     if constant := matrices.constant():
         key, elements = constant
 
-        def fill(array: Array) -> None:
-            for panel, into in enumerate(np.moveaxis(array, batch, 0)):
-                part = elements[..., panel * width : (panel + 1) * width]
-                into[..., : part.shape[-1]] = part
+        def arrange(array: Array) -> None:
+            for panel, into in enumerate(np.moveaxis(array, len(batch), 0)):
+                part = arithmetic.store_weights(elements[..., panel * width : (panel + 1) * width])
+                interleave(part.reshape(*into.shape[:-2], depth, part.shape[-1]), into, group)
 
-        return schedule.packed((key, "panels", depth_axes, width), shape, fill)
+        return schedule.packed((key, depth_axes, width, arithmetic), shape, arrange, dtype)
 
-    packed = View.dense(shape, F32)
-    last = len(shape) - 1
-    target = packed.permuted([*range(batch), *range(batch + 1, last), batch, last])
+    packed = View.dense(shape, dtype)
+    if group > 1:
+        padded = View.dense((*batch, steps * group, panels * width), dtype)
+        fill(schedule, padded, 0)
+        inside = padded.sliced(-2, 0, depth).sliced(-1, 0, columns).reshaped(matrices.shape)
+        assert inside is not None
+        copy(schedule, matrices, inside)
+        source = padded.split(-1, panels, width).split(-3, steps, group)
+        order = [*range(len(batch)), -2, -4, -1, -3]
+        copy(schedule, source.permuted(order), packed.split(-1, width, group))
+        return packed
+    target = View.dense((*batch, panels, *others[len(batch) :], width), dtype)
+    target, last = replace(target, buffer=packed.buffer), len(others) + 1
+    target = target.permuted([*range(len(batch)), *range(len(batch) + 1, last), len(batch), last])
+    whole = columns // width
     rest = columns - whole * width
     copy(schedule, matrices.split(-1, whole, width), target.sliced(-2, 0, whole))
     tail = matrices.sliced(-1, whole * width, rest).split(-1, 1, rest)
     copy(schedule, tail, target.sliced(-2, whole, 1).sliced(-1, 0, rest))
     return packed
+
+
+def interleave(matrix: Array, panel: Array, group: int) -> None:
+    """Write [..., depth, columns] into a panel [..., steps, width * group]."""
+    for member in range(group):
+        rows = matrix[..., member::group, :]
+        panel[..., : rows.shape[-2], member : rows.shape[-1] * group : group] = rows

@@ -14,6 +14,7 @@ from lamella.formats.onnx.operators import (  # noqa: F401
     machine_learning,
     microsoft,
     microsoft_attention,
+    microsoft_quantized,
     movement,
     normalization,
     products,

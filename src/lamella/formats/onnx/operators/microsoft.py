@@ -1,5 +1,7 @@
 """The fused operators that onnxruntime's optimisers write, apart from attention."""
 
+from collections.abc import Sequence
+
 from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.onnx.branching import by_rank, unchanged
@@ -60,23 +62,23 @@ def bias_add(node: Node) -> Outputs:
 
 @operator("FusedConv", domain=DOMAIN)
 def fused_convolution(node: Node) -> Outputs:
-    y = _plus(node, _as_standard(node, "Conv"), node.optional(3))
+    y = _plus(node, as_standard(node, "Conv", node.inputs[:3]), node.optional(3))
     return _activated(node, y, *node.numbers("activation_params", ())[:2])
 
 
 @operator("FusedGemm", domain=DOMAIN)
 def fused_gemm(node: Node) -> Outputs:
     alpha, beta = (node.number(f"activation_{name}", None) for name in ("alpha", "beta"))
-    y = _as_standard(node, "Gemm")
+    y = as_standard(node, "Gemm", node.inputs[:3])
     if node.text("activation", "") == "Selu":
         layer = layers.Activation(ActivationKind.SELU, alpha, node.number("activation_gamma", None))
         return node.add(layer, y)
     return _activated(node, y, alpha, beta)
 
 
-def _as_standard(node: Node, name: str) -> OutputSlot:
-    """What the standard operator of this name makes of the node's first three inputs."""
-    inputs, node.inputs = node.inputs, node.inputs[:3]
+def as_standard(node: Node, name: str, operands: Sequence[OutputSlot | None]) -> OutputSlot:
+    """What the standard operator of this name makes of these, with the node's attributes."""
+    inputs, node.inputs = node.inputs, list(operands)
     try:
         y = OPERATORS["", name](node)
     finally:

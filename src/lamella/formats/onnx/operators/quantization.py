@@ -3,10 +3,11 @@
 import numpy as np
 
 from lamella import layers
+from lamella.errors import UnsupportedError
 from lamella.formats.onnx.node import Node, Operand
 from lamella.formats.onnx.operators.windows import convolution_of
 from lamella.formats.onnx.registry import Outputs, operator
-from lamella.graph import DType, OutputSlot
+from lamella.graph import Array, DType, OutputSlot
 from lamella.layers.reduction import ReduceOperation
 from lamella.layers.rules import require
 
@@ -37,7 +38,11 @@ def dequantize(node: Node) -> Outputs:
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node) -> Outputs:
-    x = node.input(0)
+    return quantize_dynamically(node, node.input(0))
+
+
+def quantize_dynamically(node: Node, x: OutputSlot) -> tuple[OutputSlot, OutputSlot, OutputSlot]:
+    """uint8 codes that span a tensor's own range, and their scale and zero point."""
     low, high = (
         node.apply(end, node.add(layers.Reduce(ReduceOperation(end), keep_dims=False), x), 0)
         for end in ("minimum", "maximum")
@@ -78,6 +83,44 @@ def quantized_convolution(node: Node) -> Outputs:
         shape = node.add(layers.Concat(0), [-1], ones)
         sums = node.apply("add", sums, node.add(layers.Reshape(), node.input(8), shape))
     return _requantize(node, sums, 1, (x_scale, weights_scale, y_scale), y_zero)
+
+
+@operator("MatMulNBits", domain="com.microsoft")
+def blocked_matmul(node: Node) -> Outputs:
+    """The weights are [N, blocks, bytes], and the zero points are packed in the same way."""
+    import ml_dtypes
+
+    depth, columns, size = node.integer("K"), node.integer("N"), node.integer("block_size")
+    bits, packed, scales = node.integer("bits", 4), node.known(1), node.known(2)
+    node.integer("accuracy_level", 0)  # It allows less precision, and never demands it.
+    if packed is None or scales is None or (node.optional(3) and node.known(3) is None):
+        raise UnsupportedError("its weights, scales and zero points must be constants")
+    if bits not in (2, 4, 8) or node.optional(4):
+        raise UnsupportedError("it must have 2, 4 or 8 bits, and no group indices")
+    require(depth > 0 and columns > 0 and size > 0, "K, N and block_size must be positive")
+    blocks = -(-depth // size)
+    code = np.dtype(np.uint8 if bits == 8 else ml_dtypes.uint4)
+
+    def unpacked(data: Array, count: int, what: str) -> Array:
+        fits = data.dtype == np.uint8 and data.size == columns * -(-count * bits // 8)
+        require(fits, f"{what} must be {count} codes of {bits} bits for each of {columns} columns")
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        codes: Array = data.reshape(columns, -1, 1) >> shifts & 2**bits - 1
+        return codes.reshape(columns, -1)[:, :count].T
+
+    require(scales.size == columns * blocks, f"there must be {columns * blocks} scales")
+    scales, zeros = scales.reshape(columns, blocks).T, node.known(3)
+    codes = unpacked(packed, blocks * size, "the weights")[:depth].astype(code)
+    layer = layers.Dequantize(axis=0, block_size=size)
+    if zeros is not None and zeros.dtype != np.uint8:
+        require(zeros.size == scales.size, "there must be a zero point for each scale")
+        offsets = (zeros.reshape(columns, blocks).T * scales)[np.arange(depth) // size]
+        weights = node.apply("subtract", node.add(layer, codes, scales), node.constant(offsets))
+    else:
+        middle = np.full(scales.shape, 2 ** (bits - 1), np.uint8)
+        zeros = middle if zeros is None else unpacked(zeros, blocks, "the zero points")
+        weights = node.add(layer, codes, scales, zeros.astype(code))
+    return node.add(layers.MatMul(), node.input(0), weights, node.optional(5))
 
 
 @operator("Pack", "Unpack")

@@ -1,0 +1,165 @@
+"""The number formats in which a register tile can multiply.
+
+Each says how weights are stored, what rows are converted to, and what one step of the depth does.
+The loops around them are the same for all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lamella.backends import Precision
+from lamella.backends.cpu.codegen import halves
+from lamella.backends.cpu.codegen.dots import dot_bfloats, dot_integers, regrouped
+from lamella.backends.cpu.codegen.values import F16, F32, I8, I32, Int, Lanes, Pointer, Value
+from lamella.backends.cpu.schedule import Kernel, Schedule
+from lamella.backends.cpu.target import Target
+from lamella.backends.strided.views import View
+from lamella.graph import Array, DType
+
+U8, I16, U16 = (np.dtype(t) for t in (np.uint8, np.int16, np.uint16))
+UNROLL = 4
+_LARGEST_HALF = 65504
+
+# A step's number within its block, and a vector of weights for each of the tile's columns.
+Step = tuple[Int, list[Value]]
+Blocks = Iterator[tuple[Int, Iterator[Step]]]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Multiply-adds in float32, on weights that are stored as float32 or as halves."""
+
+    name: str = ""  # What the names of steps gain.
+    weight: DType = F32
+    operand: DType = F32
+    total: DType = F32
+    group: int = 1  # The elements of the depth that one step takes.
+
+    def store_weights(self, weights: Array) -> Array:
+        return weights
+
+    def convert(self, x: Value) -> Value:
+        """A row's elements as operands."""
+        return x
+
+    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int) -> Blocks:
+        """Loop over a panel's `depth` steps. Yield each unrolled block's start and steps."""
+        size = k.target.lanes * self.group
+
+        def block(start: Int, length: Int) -> Iterator[Step]:
+            at = panel + start * (width * self.group)
+            for d in range(length) if isinstance(length, int) else k.range(length):
+                columns = range(0, width * self.group, size)
+                row = [(at + (d * width * self.group + c)).load(Lanes(size, size)) for c in columns]
+                yield d, [weights.cast(self._loaded) for weights in row]
+
+        for start, length in k.blocks(depth, UNROLL):
+            yield start, block(start, length)
+
+    def broadcast(self, place: Pointer, lanes: int) -> Value:
+        """One step's operands of a row, in every lane."""
+        if self.group == 1:
+            return place.load().spread(lanes)
+        word = Pointer(place.address, I32).load(alignment=place.dtype.itemsize)
+        return regrouped(word.spread(lanes), self.operand)
+
+    def accumulate(self, total: Value, operands: Value, weights: Value) -> Value:
+        return operands.fma(weights, total)
+
+    @property
+    def _loaded(self) -> DType:
+        return self.operand
+
+
+@dataclass(frozen=True)
+class _BFloats(Arithmetic):
+    def store_weights(self, weights: Array) -> Array:
+        import ml_dtypes
+
+        return weights.astype(np.float32).astype(ml_dtypes.bfloat16).view(U16)
+
+    def convert(self, x: Value) -> Value:
+        return halves.to_bfloat(x)
+
+    def accumulate(self, total: Value, operands: Value, weights: Value) -> Value:
+        return dot_bfloats(total, operands, weights)
+
+
+@dataclass(frozen=True)
+class Integers(Arithmetic):
+    """Exact int32 sums of 8-bit codes by signed weights."""
+
+    def shift(self, codes: DType) -> int:
+        """What `convert` adds to codes, because an instruction wants the other signedness."""
+        return 0 if self.operand in (codes, I16) else 128 if codes == I8 else -128
+
+    def convert(self, x: Value) -> Value:
+        return (x ^ 0x80 if self.shift(x.dtype) else x).cast(self.operand)
+
+    def accumulate(self, total: Value, operands: Value, weights: Value) -> Value:
+        return dot_integers(total, operands, weights)
+
+    @property
+    def _loaded(self) -> DType:
+        return I16 if self.operand == I16 else I8
+
+
+@dataclass(frozen=True)
+class _Nibbles(Arithmetic):
+    """4-bit weights. A block of a panel is a row of scales, one of offsets, then rows of words.
+
+    Each word holds eight steps of one column, the first in its lowest bits.
+    """
+
+    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int) -> Blocks:
+        lanes = Lanes(k.target.lanes, k.target.lanes)
+        columns = range(0, width, lanes.width)
+        scales, offsets = (
+            [(panel + (row * width + c)).load(lanes).bits(F32) for c in columns] for row in (0, 1)
+        )
+
+        def block(number: Int) -> Iterator[Step]:
+            words = [(panel + ((number + 2) * width + c)).load(lanes) for c in columns]
+            for d in range(8):
+                codes = [(word >> 4 * d & 15).cast(F32) for word in words]
+                yield d, list(map(Value.fma, codes, scales, offsets))
+
+        for number in k.range(depth // 8):
+            yield number * 8, block(number)
+
+
+FLOATS = Arithmetic()
+HALVES = Arithmetic("_fp16", F16)
+BFLOATS = _BFloats("_bf16", U16, U16, F32, 2)
+NIBBLES = _Nibbles("_int4", I32)
+WIDE_INTEGERS = Integers("_int8", I16, I16, I32, 2)
+
+
+def arithmetic_for(schedule: Schedule, x: View, weights: View) -> Arithmetic:
+    """The fastest format that the operands' types and the user's precision allow."""
+    if x.dtype.kind in "iu":
+        return _integers(schedule.target)
+    constant, precision = weights.constant(), schedule.settings.precision
+    if constant is None:
+        return FLOATS
+    if precision == Precision.BF16 and schedule.target.multiplies_bfloats:
+        return BFLOATS
+    if weights.dtype == F16 or (precision == Precision.FP16 and fits_halves(constant[1])):
+        return HALVES
+    return FLOATS
+
+
+def fits_halves(values: Array) -> bool:
+    """Whether halves have the range for these, and keep the digits of the largest."""
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    return bool(2**-10 <= largest <= _LARGEST_HALF)
+
+
+def _integers(target: Target) -> Integers:
+    if target.uses("avx512vnni", "avxvnni"):
+        return Integers("_int8", I8, U8, I32, 4)
+    if target.uses("dotprod"):
+        return Integers("_int8", I8, I8, I32, 4)
+    return Integers("_int8", I8, I16, I32, 2)

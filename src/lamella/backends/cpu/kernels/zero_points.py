@@ -1,0 +1,69 @@
+"""What an integer product needs besides its codes.
+
+Kernels multiply the codes as they are, and read the zero point in place of padding. Since
+`(x - zero) @ w` is `x @ w - zero * sum(w)`, the rest is a bias.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.backends.cpu.codegen.values import I32
+from lamella.backends.cpu.kernels.formula import assign, copy
+from lamella.backends.cpu.schedule import Schedule
+from lamella.backends.strided.accesses import axes_of
+from lamella.backends.strided.views import View
+from lamella.formula.functions import reduce
+from lamella.graph import Array
+
+
+def zero_point(schedule: Schedule, x: View, given: Sequence[View]) -> View:
+    """The value that stands for zero in `x`, as a view without axes."""
+    if given and x.dtype.kind in "iu":
+        return given[0].permuted(())
+    return schedule.packed(("zero", x.dtype.name), (), lambda array: None, x.dtype)
+
+
+def padding_row(schedule: Schedule, zero: View, count: int) -> View:
+    """What kernels read in place of a pixel that lies in the padding."""
+    if constant := zero.constant():
+        value = constant[1]
+        key = ("padding", count, zero.dtype.name, value.item())
+        return schedule.packed(key, (count,), lambda array: array.fill(value), zero.dtype)
+    row = View.dense((count,), zero.dtype)
+    copy(schedule, zero.broadcast(row.shape), row)
+    return row
+
+
+def correction(
+    schedule: Schedule, zero: View, shift: int, weights: View, depth_axes: int
+) -> View | None:
+    """The bias for weights [..., *depth, columns], if the kernel adds `shift` to each code."""
+    *others, columns = weights.shape
+    batch = len(others) - depth_axes
+    known = zero.constant()
+    if known and int(known[1]) + shift == 0:
+        return None
+    shape = (*others[:batch], columns)
+    if constant := weights.constant():
+        key, elements = constant
+        factor = -(int(known[1]) + shift) if known else 1
+
+        def fill(array: Array) -> None:
+            array[...] = elements.sum(tuple(range(batch, len(others))), np.int64) * factor
+
+        sums = schedule.packed((key, "sums", depth_axes, factor), shape, fill, I32)
+        if known:
+            return sums
+        total = sums.tensor[axes := axes_of(shape)]
+    else:
+        axes = axes_of(shape)
+        total = reduce(
+            "add",
+            others[batch:],
+            lambda depth: f.cast(weights.tensor[(*axes[:-1], *depth, axes[-1])], I32),
+        )
+    bias = View.dense(shape, I32)
+    assign(schedule, "zero_point", bias, axes, total * (-shift - f.cast(zero.tensor[()], I32)))
+    return bias

@@ -1,0 +1,49 @@
+"""Choosing the float32 tensors that can be stored as halves."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.graph import Constant, Layer, Network, Output, OutputSlot
+
+_LARGEST_SAFE = 1e4  # Masks are made of this number or of larger ones, and halves end at 65504.
+_PRODUCTS = (layers.Convolution, layers.MatMul, layers.Attention)
+
+
+def storable_as_halves(network: Network) -> set[OutputSlot]:
+    """The results of products, and what is computed from them, but for masks, scores and outputs.
+
+    Tensors that come from no product, such as positions and masks, may need float32's range.
+    """
+    order = network.ordered()
+    narrow: set[OutputSlot] = set()
+    masked: set[OutputSlot] = set()
+    for layer in order:
+        if isinstance(layer, Constant) and layer.value.dtype == np.float32:
+            value = layer.value
+            if not max(value.max(initial=0), -value.min(initial=0)) < _LARGEST_SAFE:
+                masked.update(layer.outputs)
+        elif not isinstance(layer, layers.Softmax | layers.Attention) and not masked.isdisjoint(
+            layer.sources
+        ):
+            masked.update(layer.outputs)
+        elif isinstance(layer, _PRODUCTS) or not narrow.isdisjoint(layer.sources):
+            if _widens_range(layer):
+                continue
+            narrow.update(slot for slot in layer.outputs if slot.described.dtype == np.float32)
+
+    exact: set[OutputSlot] = set()
+    for layer in reversed(order):
+        passes_on = not exact.isdisjoint(layer.outputs) and not isinstance(layer, _PRODUCTS)
+        if passes_on or isinstance(layer, layers.Softmax):
+            exact.update(layer.sources)
+    outputs = {layer.sources[0] for layer in order if isinstance(layer, Output)}
+    return narrow - exact - outputs
+
+
+def _widens_range(layer: Layer) -> bool:
+    """Whether results may be far larger or smaller than the inputs, as in a norm spelled out."""
+    if isinstance(layer, layers.Elementwise):
+        squares = layer.operation == "multiply" and len(set(layer.sources)) == 1
+        return squares or layer.operation in ("power", "exp", "reciprocal", "rsqrt")
+    summed = isinstance(layer, layers.Reduce) and layer.operation in ("sum", "product")
+    return summed or isinstance(layer, layers.Cumulative)

@@ -1,0 +1,130 @@
+"""Kernel cases in 8 bits, 4 bits and 16-bit floats. Integer results must be exact."""
+
+import ml_dtypes
+import numpy as np
+
+from lamella import layers
+from tests.support import kernel_cases
+
+
+def _codes(c, dtype, *shape):
+    """The whole range, with its ends often, where a saturating instruction would go wrong."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.clip(c.random.integers(low - 60, high + 60, shape), low, high).astype(dtype)
+
+
+def _given(c, dtype, *shape):
+    return c.input(*shape, dtype=dtype, make=lambda *sizes: _codes(c, dtype, *sizes))
+
+
+def _either(c, dtype, *shape):
+    return (_given if c.between(0, 3) == 0 else _codes)(c, dtype, *shape)
+
+
+def _product(c, layer, shape, weights_shape, columns, weights=_either):
+    data_type, weights_type = c.choose("uint8", "int8"), c.choose("int8", "int8", "uint8")
+    zeros = [_either(c, data_type), _either(c, weights_type, *c.choose((), (columns,)))]
+    x, w = _given(c, data_type, *shape), weights(c, weights_type, *weights_shape)
+    return c.add(layer, x, w, *zeros[: c.choose(0, 1, 1, 2)])
+
+
+def integer_convolution(c):
+    window, attributes, spatial = kernel_cases.window_of(c, c.choose(1, 2, 2, 3))
+    groups, depth = c.choose(1, 1, 1, 2, 3), c.choose(2, 3, 7, 8, 13, 32, 37)
+    filters = groups * c.choose(2, 5, 16, 35, 128)
+    shape = layers.Layout(attributes["layout"]).arrange(c.size(1, 2), groups * depth, spatial)
+    c.kernel, c.options = "convolution_int8", {"winograd": False}
+    layer = layers.QuantizedConvolution(groups=groups, **attributes)
+    return _product(c, layer, shape, (filters, depth, *window), filters)
+
+
+def integer_winograd(c):
+    channels, filters, side = c.choose(128, 147), c.choose(128, 135), c.choose((9, 12), (25, 30))
+    pre, post = ([c.between(0, 2) for _ in range(2)] for _ in range(2))
+    layer = layers.QuantizedConvolution(pre_padding=pre, post_padding=post)
+    shape = (c.size(1, 2), channels, c.size(*side), c.size(*side))
+    return _product(c, layer, shape, (filters, channels, 3, 3), filters, _codes)
+
+
+def integer_depthwise(c):
+    window, attributes, spatial = kernel_cases.window_of(c, c.choose(1, 2, 2), 5)
+    channels = c.choose(2, 7, 16, 21, 48)
+    shape = layers.Layout(attributes["layout"]).arrange(c.size(1, 2), channels, spatial)
+    c.kernel = "depthwise_int8"
+    layer = layers.QuantizedConvolution(groups=channels, **attributes)
+    return _product(c, layer, shape, (channels, 1, *window), channels)
+
+
+def integer_matmul(c):
+    depth, columns, c.kernel = c.choose(1, 5, 64, 301), c.choose(2, 7, 48, 100), "matmul_int8"
+    shape = (*c.choose((c.size(1, 70),), (2, c.size(1, 9))), depth)
+    weights_shape = (*c.choose((), (), (2,)), depth, columns)
+    return _product(c, layers.QuantizedMatMul(), shape, weights_shape, columns)
+
+
+def integer_pooling(c):
+    window, attributes, spatial = kernel_cases.window_of(c, 2)
+    shape = layers.Layout(attributes["layout"]).arrange(1, c.choose(3, 8, 19), spatial)
+    c.kernel = "max_pooling"
+    x = _given(c, c.choose("uint8", "int8"), *shape)
+    return c.add(layers.Pooling("max", window, **attributes), x)
+
+
+def nibbles(c):
+    size, columns, code = c.choose(16, 32), c.choose(3, 24, 100), c.choose("int4", "uint4")
+    depth = size * c.between(1, 4) + c.choose(0, 8)
+    blocks, low, dtype = -(-depth // size), -8 * (code == "int4"), getattr(ml_dtypes, code)
+    codes, zeros = (
+        c.random.integers(low, low + 16, (rows, columns)).astype(dtype) for rows in (depth, blocks)
+    )
+    scales = 2.0 ** c.values(blocks, columns)
+    layer = layers.Dequantize(axis=0, block_size=size)
+    weights = c.add(layer, codes, scales, *[zeros][: c.between(0, 1)])
+    c.kernel = "matmul_int4"
+    x = c.input(*c.choose((), (c.size(1, 20),), (2, 3)), depth)
+    return c.epilogue(c.add(layers.MatMul(), x, weights, c.values(columns)))
+
+
+def in_precision(precision):
+    """The float cases. Their small integers are exact in 16 bits, and so are most sums."""
+
+    def case(c):
+        generators = ("convolution", "residual", "winograd", "depthwise", "pooling", "matmul")
+        y = getattr(kernel_cases, c.choose(*generators))(c)
+        c.options |= {"precision": precision}
+        c.kernel, c.tolerance = None, max(c.tolerance, 5e-3)
+        return y
+
+    case.__name__ = precision
+    return case
+
+
+def half_model(c):
+    """A network whose tensors are float16, in which each kernel reads what another wrote."""
+
+    def halves(*shape):
+        return (c.values(*shape) / 4).astype(np.float16)
+
+    channels, filters = c.choose(3, 19, 32), c.choose(8, 21)
+    x = c.input(1, channels, c.size(4, 14), 6, dtype="float16", make=halves)
+    padded = {"pre_padding": 1, "post_padding": 1}
+    y = c.add(layers.Convolution(**padded), x, halves(filters, channels, 3, 3), halves(filters))
+    y = c.add(layers.Convolution(groups=filters, **padded), y, halves(filters, 1, 3, 3))
+    y = c.add(layers.Pooling(c.choose("max", "average"), 2), c.add(layers.Activation("tanh"), y))
+    y = c.add(layers.MatMul(), y, halves(5, 9))
+    y = c.add(layers.Softmax(), c.add(layers.Attention(), y, y, y))
+    c.tolerance = 2e-2
+    return y
+
+
+GENERATORS = [
+    integer_convolution,
+    integer_winograd,
+    integer_depthwise,
+    integer_matmul,
+    integer_pooling,
+    nibbles,
+    in_precision("fp16"),
+    in_precision("bf16"),
+    half_model,
+]
