@@ -88,6 +88,8 @@ class _Reader:
             sizes[1:2] = [channels] if channels else sizes[1:2]
             tensor = self.network.add_input(name, None if shape is None else sizes)
             self.features[name] = Feature(tensor, rank, channels)
+            if shape and all(shape):
+                self.network.metadata.usual_shapes[name] = tuple(shape)
 
     def _add(self, layer: Definition) -> None:
         blobs = self._blobs(layer.name)

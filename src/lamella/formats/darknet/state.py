@@ -28,6 +28,7 @@ class State:
         channels = net.whole("channels", 3, least=1)
         height, width = (net.whole(name, 416, least=1) for name in ("height", "width"))
         tensor = self.network.add_input("data", ("batch", channels, "height", "width"))
+        self.network.metadata.usual_shapes["data"] = (1, channels, height, width)
         self.image = Feature(tensor, channels, height, width)
         self.features: list[Feature] = []
         self.number = 0  # What OpenCV's names count: mostly sections, but a few count twice.
