@@ -102,7 +102,7 @@ def test_attributes_weights_and_the_number_of_outputs_come_from_the_file(tmp_pat
 def test_an_attribute_that_the_class_cannot_take_is_refused(tmp_path, cls, name):
     lamella.register_layer("Mine", cls)
     path = model_file(tmp_path, **{name: 1})
-    with pytest.raises(ModelError, match="node 'mine'.*parameter"):
+    with pytest.raises(ModelError, match=r"node 'mine'.*parameter"):
         lamella.load(path)
 
 
@@ -345,7 +345,7 @@ def test_fusing_is_undone():
 
 
 def test_a_fused_layer_that_changes_the_shape_is_never_a_silent_fault():
-    with pytest.raises(ModelError, match="'greedy'.*shape rule says"):
+    with pytest.raises(ModelError, match=r"'greedy'.*shape rule says"):
         run(chain(X.shape, Greedy("Flatten"), layers.Flatten()), X)
 
 
@@ -371,5 +371,5 @@ def test_a_formula_is_fused_into_the_convolution_before_it():
     y = np.einsum("nchw,fc->nfhw", X, weights[..., 0, 0])
     assert engine.steps[0].layers == ("convolution", "formula")
     assert_close(engine.run({"x": X})["y"], y * np.tanh(np.logaddexp(y, 0)))
-    with pytest.raises(ModelError, match="only operators and lamella.formula"):
+    with pytest.raises(ModelError, match=r"only operators and lamella.formula"):
         layers.Formula(np.tanh).run(X)

@@ -61,7 +61,7 @@ def test_validation_names_every_unconnected_slot():
     for version in (network, network.copy(), pickle.loads(pickle.dumps(network))):
         with pytest.raises(ModelError, match=message):
             version.validate()
-    with pytest.raises(ModelError, match="'dense'.* is not connected"):
+    with pytest.raises(ModelError, match=r"'dense'.* is not connected"):
         lamella.compile(network)
 
 
@@ -132,7 +132,7 @@ def test_remove_leaves_a_gap_or_bypasses_it():
     with pytest.raises(ModelError, match="cannot be bypassed"):
         network.remove("x", bypass=True)
     network.remove("relu")
-    with pytest.raises(ModelError, match="'y'.* is not connected"):
+    with pytest.raises(ModelError, match=r"'y'.* is not connected"):
         network.validate()
 
 

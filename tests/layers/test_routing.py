@@ -60,7 +60,7 @@ def test_validation_sees_both_paths():
     network = branching(lambda network, x: network.add_input("p", (), "bool"))
     assert network.describe({"x": (5, 3)})[network.tensor("y")].shape == (5, 3)
     network.insert(layers.Flatten(0), after="low")
-    with pytest.raises(ModelError, match="'merge'.*every input must have the shape"):
+    with pytest.raises(ModelError, match=r"'merge'.*every input must have the shape"):
         network.validate({"x": (5, 3)})
     with pytest.raises(ModelError, match="the predicate must be one"):
         branching(lambda network, x: x).validate()

@@ -30,7 +30,12 @@ class Blobs(MutableSequence[Array]):
         return len(self._values())
 
     def __getitem__(self, index: Any) -> Any:
-        return self._values()[index]
+        values = self._values()
+        try:
+            return values[index]
+        except IndexError:
+            advice = "" if self._layer.network else "; in forward, the weights are among the inputs"
+            raise IndexError(f"{self._layer.label} has {len(values)} blobs{advice}") from None
 
     def __setitem__(self, index: Any, value: Any) -> None:
         layer = self._layer

@@ -96,7 +96,7 @@ class Layer:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if cls.__hash__ is None and dataclasses.is_dataclass(cls):
             # A plain @dataclass compares by value, but two equal layers are still two layers.
-            cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
+            cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__
         layer = super().__new__(cls)
         for name, value in _KEPT.items():
             _set(layer, name, value)
@@ -134,7 +134,7 @@ class Layer:
 
         By default each output is like the input of its index or, lacking that, like the first.
         """
-        like = [*inputs, *inputs[:1] * self.output_count][: self.output_count]
+        like = [*inputs, *list(inputs[:1]) * self.output_count][: self.output_count]
         return [TensorDescription(x.shape, x.dtype) for x in like]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
@@ -358,7 +358,7 @@ class _ByValue(NamedTuple):
     function: FunctionType
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
 
         return pickle.loads, (cloudpickle.dumps(self.function),)
 

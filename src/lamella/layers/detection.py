@@ -59,7 +59,8 @@ class DetectionPostProcess(Layer):
         )
         for name in ("max_detections", "classes_per_detection", "detections_per_class"):
             count = getattr(self, name)
-            require(isinstance(count, int | np.integer) and count > 0, f"{name} must be 1 or more")
+            valid = isinstance(count, int | np.integer) and int(count) > 0
+            require(valid, f"{name} must be a whole number from 1 up, but is {count!r}")
         require(0 <= self.iou_threshold <= 1, "iou_threshold must lie in [0, 1]")
         require(np.shape(self.scales) == (4,) and all(self.scales), "scales must be 4 and not zero")
         rows = int(self.max_detections) * int(self.classes_per_detection)
@@ -98,7 +99,8 @@ class DetectionPostProcess(Layer):
         kept = self._suppress(boxes, scores.max(-1), self.max_detections)
         classes = np.argsort(-scores[kept], -1, kind="stable")[:, : self.classes_per_detection]
         places, ranks = np.indices(classes.shape)
-        return places * self.classes_per_detection + ranks, kept[places], classes, len(kept)
+        rows = np.asarray(places * self.classes_per_detection + ranks)
+        return rows, kept[places], classes, len(kept)
 
     def _suppress(self, boxes: Array, scores: Array, most: int) -> Array:
         order = np.flatnonzero(scores >= scores.dtype.type(self.score_threshold))

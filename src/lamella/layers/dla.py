@@ -93,7 +93,7 @@ def _range_faults(layer: Pooling) -> Iterator[str]:
         yield "it is quantised, and its input's and output's scales or zero points are not equal"
 
 
-def _range(layer: Layer) -> list[object]:
+def _range(layer: Layer) -> Sequence[object]:
     """The scale and the zero point. One that is computed equals only itself."""
     pairs = [(source, constant_value(source)) for source in layer.sources[1:]]
     found = [source if value is None else value.ravel().tolist() for source, value in pairs]

@@ -27,7 +27,10 @@ class FakeQuantization(Pointwise):
         require(kind_of(x.dtype) == "f", "it needs float values; add a Cast")
         low = np.float32(self.minimum)
         span = np.float32(self.maximum) - low
-        require(0 < span < math.inf, f"[{self.minimum}, {self.maximum}] is no finite, rising range")
+        require(
+            0 < float(span) < math.inf,
+            f"[{self.minimum}, {self.maximum}] is no finite, rising range",
+        )
         steps = f.cast(x, working_type(x.dtype)) / float(span / 255)
         # Adding a half before the floor would round 0.49999997 up.
         whole = f.floor(abs(steps))
