@@ -62,7 +62,9 @@ def read(
             f"a model in {part.format.title} format needs no second file; leave `weights` out"
         )
     for file in files:
-        known.refuse_failed_download(file)
+        # An IR without constants has an empty second file. Its reader knows whether it needs more.
+        if file.head or len(files) == 1 or part.format is not FORMATS["openvino"]:
+            known.refuse_failed_download(file)
     with budget(None), as_last_resort(f"reading {files[0].name}"):
         network, paths = _run_reader(part.format, files[::-1] if part.is_weights else files)
         check_network(network)
