@@ -40,7 +40,7 @@ def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
 def _power(a: NDArray[Any], b: NDArray[Any]) -> Any:
     if kind_of(a.dtype) == "f":
         return np.power(a, b)
-    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
 
 
 def _each(function: Callable[[float], float]) -> Callable[[NDArray[Any]], Any]:
@@ -114,5 +114,7 @@ def identity(operation: str, dtype: np.dtype[Any]) -> float:
         case "b":
             low, high = False, True
         case _:
-            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            from ml_dtypes import iinfo  # NumPy's lacks the types of under a byte.
+
+            low, high = iinfo(dtype).min, iinfo(dtype).max
     return low if operation == "maximum" else high
