@@ -6,7 +6,7 @@ VENV ?= .venv
 MODELS ?= models
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: help demo test test-slow lint bench agreement
+.PHONY: help demo test test-slow lint bench startup agreement
 .NOTPARALLEL:  # Two installers must not write to one environment.
 
 help: ## List these targets
@@ -27,9 +27,13 @@ lint: $(VENV)/has-dev ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/has-bench ## Build the models, and time Lamella, onnxruntime and OpenVINO
+bench: $(VENV)/has-bench ## Build the models, and time Lamella against other engines
 	$(BIN)/python -m benchmarks --models "$(MODELS)" $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.gpu --if-present)
+
+startup: $(VENV)/has-bench ## Time new processes up to their first result, and batch jobs
+	$(BIN)/python -m benchmarks.startup --models "$(MODELS)" $(ARGS)
+	$(BIN)/python -m benchmarks.throughput --models "$(MODELS)"
 
 agreement: $(VENV)/has-bench ## Compare every fp32 model's outputs with onnxruntime's
 	$(BIN)/python -m benchmarks.agreement --models "$(MODELS)" $(ARGS)

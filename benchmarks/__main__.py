@@ -1,4 +1,4 @@
-"""Time Lamella, onnxruntime and OpenVINO on the same models, and compare their outputs."""
+"""Time Lamella and other engines on the same models, and compare their outputs."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ def main() -> int:
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"cannot write {options.json}: name a file in a folder that exists")
     cases = {name: CASES[name] for name in options.names or CASES}
-    build_missing(options.models, (model for case in cases.values() for model in case.models))
+    build_missing(options.models, (model for case in cases.values() for model in case.files))
 
     results = []
     for name, case in cases.items():

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.engines import Tensors
+from benchmarks.engines import SEPARATE, Tensors
 
 MOST_ROUNDS = 40  # Beyond this, the streams would run out of new sizes.
 Item = TypeVar("Item")
@@ -27,13 +27,17 @@ class Case:
     group: str  # The cases of a group share a geometric mean.
     model: str
     workload: Callable[[int], Workload]  # From the number of rounds.
-    backends: tuple[str, ...] = ("cpu",)
-    tolerance: float = 5e-4  # Relative L2 distance from onnxruntime.
-    baseline: str | None = None  # Measure against Lamella on this model, and not against peers.
+    ours: Mapping[str, Any] = field(default_factory=dict)  # Lamella's part of a Setup.
+    peers: tuple[str, ...] = ("onnxruntime", "openvino")
+    baseline: Mapping[str, Any] | None = None  # What sets the peer "baseline" apart from `ours`.
+    oracle: str = "onnxruntime"  # It is timed too, but counts in the ratio only if it is a peer.
+    tolerance: float = 5e-4  # Relative L2 distance from the oracle.
 
     @property
-    def models(self) -> list[str]:
-        return [self.model, self.baseline] if self.baseline else [self.model]
+    def files(self) -> list[str]:
+        """What must be in the folder of models."""
+        twin = (self.baseline or {}).get("model", self.model)
+        return [self.model, twin, *(peer for peer in self.peers if peer in SEPARATE)]
 
 
 def repeated(make: Callable[..., Tensors], *arguments: object) -> Callable[[int], Workload]:
@@ -84,22 +88,78 @@ def listening(rounds: int) -> Workload:
     )
 
 
+def _picture(name: str, *shape: int) -> Callable[[int], Workload]:
+    return repeated(inputs.picture, name, *shape)
+
+
+def _twin(group: str, model: str, workload: Any, ours: dict, baseline: dict, limit: float) -> Case:
+    """Lamella against itself, set up in another way."""
+    return Case(group, model, workload, ours, ("baseline",), baseline, "baseline", limit)
+
+
 _IMAGE = repeated(inputs.noise, "input", 1, 3, 224, 224)
-_classifier = partial(Case, "CNNs", workload=_IMAGE, tolerance=2e-4)
-_model = partial(Case, "transformers and OCR")
-_stream = partial(Case, "streams", backends=("cpu", "reference"))
+_PATCHES = repeated(inputs.noise, "pixel_values", 1, 3, 224, 224)
+_SENTENCE = repeated(inputs.sentences, 128)
+_NATIVE, _DNN = {"backends": ("cpu",)}, {"engine": "lamella.dnn"}
+_FP32, _FP16 = {"precision": "fp32"}, {"precision": "fp16"}
+
+_single = partial(Case, "batch 1", ours=_NATIVE, peers=("onnxruntime", "openvino", "opencv5"))
+_batch = partial(_single.func, "batch 16", **_single.keywords)
+_stream = partial(Case, "streams")
+_mobile = partial(Case, "TFLite", peers=("litert", "openvino"), oracle="litert")
+_int8 = partial(Case, "int8", ours=_NATIVE, tolerance=5e-2)
+_bf16 = partial(Case, "bf16", ours={"precision": "bf16"}, peers=("openvino",), tolerance=3e-2)
+_script = partial(Case, "cv2.dnn", ours=_DNN, peers=("opencv4",), oracle="opencv4")
 
 CASES = {
-    "resnet18": _classifier("resnet18.onnx"),
-    "resnet50": _classifier("resnet50.onnx"),
-    "mobilenetv2": _classifier("mobilenetv2.onnx"),
-    "minilm": _model("minilm.onnx", repeated(inputs.sentences, 128)),
-    "vit_b16": _model("vit_b16.onnx", repeated(inputs.noise, "pixel_values", 1, 3, 224, 224)),
-    "ppocr_det": _model("ppocr_det.onnx", repeated(inputs.page, 480, 640)),
-    "resnet18_open": Case("open sizes", "resnet18_open.onnx", _IMAGE, baseline="resnet18.onnx"),
+    "resnet18": _single("resnet18.onnx", _IMAGE, tolerance=2e-4),
+    "resnet50": _single("resnet50.onnx", _IMAGE, tolerance=2e-4),
+    "mobilenetv2": _single("mobilenetv2.onnx", _IMAGE, tolerance=2e-4),
+    "minilm": _single("minilm.onnx", _SENTENCE),
+    "vit_b16": _single("vit_b16.onnx", _PATCHES),
+    "ppocr_det": _single("ppocr_det.onnx", repeated(inputs.page, 480, 640)),
+    "resnet50_16": _batch("resnet50.onnx", repeated(inputs.noise, "input", 16, 3, 224, 224)),
+    "minilm_16": _batch("minilm.onnx", repeated(inputs.sentences, 128, 16)),
     "minilm_stream": _stream("minilm.onnx", new_lengths),
     "ppocr_stream": _stream("ppocr_det.onnx", new_image_sizes),
     "distilgpt2_stream": _stream("distilgpt2_kv.onnx", decoding),
     "silero_stream": _stream("silero_vad.onnx", listening),
-    "piper": Case("speech", "piper.onnx", repeated(inputs.phonemes, 40), ("cpu", "reference")),
+    "piper": Case("speech", "piper.onnx", repeated(inputs.phonemes, 40)),
+    "face_detection": _mobile("face_detection.tflite", _picture("input", 1, 128, 128, 3)),
+    "hand_landmark": _mobile("hand_landmark.tflite", _picture("input_1", 1, 224, 224, 3)),
+    "pose_detection": _mobile("pose_detection.tflite", _picture("input_1", 1, 224, 224, 3)),
+    "resnet50_int8": _int8("resnet50_int8.onnx", _IMAGE),
+    "minilm_int8": _int8("minilm_int8.onnx", _SENTENCE),
+    "distilgpt2_int4": Case("int4", "distilgpt2_int4.onnx", decoding, peers=("onnxruntime",)),
+    "resnet50_fp16": _twin("fp16", "resnet50.onnx", _IMAGE, _FP16, _FP32, 1e-2),
+    "minilm_fp16": _twin("fp16", "minilm.onnx", _SENTENCE, _FP16, _FP32, 1e-2),
+    "resnet50_bf16": _bf16("resnet50.onnx", _IMAGE),
+    "minilm_bf16": _bf16("minilm.onnx", _SENTENCE),
+    "vit_b16_bf16": _bf16("vit_b16.onnx", _PATCHES),
+    "mobilenet_ssd": _script("mobilenet_ssd.prototxt", _picture("data", 1, 3, 300, 300)),
+    "face_ssd": _script("face_ssd.prototxt", _picture("data", 1, 3, 300, 300)),
+    "googlenet": _script("googlenet.prototxt", _picture("data", 1, 3, 224, 224)),
+    "yolov3_tiny": _script("yolov3_tiny.cfg", _picture("data", 1, 3, 416, 416)),
+    "yolov4_tiny": _script("yolov4_tiny.cfg", _picture("data", 1, 3, 416, 416)),
+    "resnet18_open": _twin(
+        "sizes", "resnet18_open.onnx", _IMAGE, {}, {"model": "resnet18.onnx"}, 5e-4
+    ),
+    "resnet18_dnn": _twin("dnn", "resnet18.onnx", _IMAGE, _DNN, {"engine": "lamella"}, 5e-4),
+    "resnet18_formula": _twin(
+        "formula",
+        "resnet18.onnx",
+        _IMAGE,
+        {"activation": "formula"},
+        {"activation": "built-in"},
+        5e-4,
+    ),
+    "resnet18_openvino": Case(
+        "openvino", "resnet18.onnx", _IMAGE, {"backends": ("openvino",)}, ("openvino",)
+    ),
+    **{
+        f"resnet18_{name}": _twin(
+            name, "resnet18.onnx", _IMAGE, {"backends": (name,)}, _NATIVE, 5e-4
+        )
+        for name in ("halide", "opencl")
+    },
 }

@@ -1,6 +1,6 @@
 """Each engine behind one small interface, and set up at its best."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,41 @@ class Setup:
     model: Path
     threads: int | None = None
     backends: tuple[str, ...] = ("cpu", "reference")
+    precision: str = "fp32"
+    activation: str | None = None  # Replace each ReLU by a "built-in" or a "formula" hard swish.
     # Where every call has the same sizes, the peers may specialise on them. Lamella does not.
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     named_sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 class Lamella:
+    module = "lamella.runtime"
+
     def __init__(self, setup: Setup) -> None:
         import lamella
 
-        self.engine = lamella.compile(setup.model, backends=setup.backends, threads=setup.threads)
+        source = _with_hard_swish(setup) if setup.activation else setup.model
+        self.engine = lamella.compile(
+            source, backends=setup.backends, threads=setup.threads, precision=setup.precision
+        )
         self.run = self.engine.run
 
 
+def _with_hard_swish(setup: Setup) -> Any:
+    from lamella import formula, layers, load
+
+    network = load(setup.model)
+    for old in [layer for layer in network if isinstance(layer, layers.Activation)]:
+        new = layers.Activation("hard_swish")
+        if setup.activation == "formula":
+            new = layers.Formula(lambda x: x * formula.clip(x * (1 / 6) + 0.5, 0, 1))
+        old.outputs[0].redirect(network.add(new, old.sources[0]).outputs[0])
+    return network
+
+
 class OnnxRuntime:
+    module = "onnxruntime"
+
     def __init__(self, setup: Setup) -> None:
         import onnxruntime
 
@@ -50,6 +71,8 @@ class OnnxRuntime:
 
 
 class OpenVino:
+    module = "openvino"
+
     def __init__(self, setup: Setup) -> None:
         import openvino
 
@@ -59,7 +82,8 @@ class OpenVino:
             model.reshape({name: list(shape) for name, shape in setup.shapes.items()})
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",  # It otherwise picks bf16 where the CPU has it.
+            # It otherwise picks bf16 where the CPU has it.
+            "INFERENCE_PRECISION_HINT": setup.precision.replace("fp", "f"),
             "INFERENCE_NUM_THREADS": setup.threads or 0,
         }
         compiled = core.compile_model(model, "CPU", settings)
@@ -71,11 +95,69 @@ class OpenVino:
         return dict(zip(self.names, outputs.to_tuple(), strict=True))
 
 
-# The keys are the names of the engines' modules.
-ENGINES: dict[str, Callable[[Setup], Any]] = {
+class LiteRt:
+    module = "ai_edge_litert.interpreter"
+
+    def __init__(self, setup: Setup) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        self.interpreter = Interpreter(str(setup.model), num_threads=setup.threads)
+        self.interpreter.allocate_tensors()
+        self.inputs = {x["name"]: x["index"] for x in self.interpreter.get_input_details()}
+        self.outputs = {x["name"]: x["index"] for x in self.interpreter.get_output_details()}
+
+    def run(self, inputs: Tensors) -> Tensors:
+        for name, index in self.inputs.items():
+            self.interpreter.set_tensor(index, inputs[name])
+        self.interpreter.invoke()
+        return {name: self.interpreter.get_tensor(index) for name, index in self.outputs.items()}
+
+
+class OpenCv:
+    module = "cv2"
+
+    def __init__(self, setup: Setup) -> None:
+        import cv2
+
+        cv2.setNumThreads(setup.threads or -1)
+        self._read(cv2.dnn, setup.model)
+
+    def _read(self, dnn: Any, model: Path) -> None:
+        weights = {".prototxt": ".caffemodel", ".cfg": ".weights"}.get(model.suffix)
+        self.net = dnn.readNet(str(model), str(model.with_suffix(weights)) if weights else "")
+        self.names = list(self.net.getUnconnectedOutLayersNames())
+
+    def run(self, inputs: Tensors) -> Tensors:
+        for name, array in inputs.items():
+            self.net.setInput(array, name if len(inputs) > 1 else "")
+        return dict(zip(self.names, self.net.forward(self.names), strict=True))
+
+
+class LamellaDnn(OpenCv):
+    """The same script with its import changed."""
+
+    module = "lamella.dnn"
+
+    def __init__(self, setup: Setup) -> None:
+        from lamella import dnn
+
+        dnn.setNumThreads(setup.threads or -1)
+        self._read(dnn, setup.model)
+
+
+ENGINES: dict[str, Any] = {
     "lamella": Lamella,
+    "lamella.dnn": LamellaDnn,
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
+    "opencv4": OpenCv,
+    "opencv5": OpenCv,
+    "litert": LiteRt,
+}
+# Both are `cv2`, so each is installed in a folder of its own, beside the models.
+SEPARATE = {
+    "opencv4": "opencv-python-headless==4.14.0.94",
+    "opencv5": "opencv-python-headless==5.1.0.95",
 }
 
 
@@ -83,6 +165,8 @@ def named_sizes(model: Path, inputs: Tensors) -> dict[str, int]:
     """The values that these inputs give to the sizes which the model declares by name."""
     import onnx
 
+    if model.suffix != ".onnx":
+        return {}
     sizes = {}
     for declared in onnx.load(model, load_external_data=False).graph.input:
         if declared.name in inputs:

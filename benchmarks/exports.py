@@ -157,6 +157,27 @@ def resnet50_int8(path):
     )
 
 
+def distilgpt2_int4(path):
+    """Through onnxruntime's 4-bit quantiser. It takes only MatMul nodes, so each Gemm becomes one."""
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    distilgpt2_kv(source := path.with_name("float.onnx"))
+    model, nodes = onnx.load(source), []
+    for node in model.graph.node:
+        plain = all(a.f == 1 or (a.name.startswith("trans") and not a.i) for a in node.attribute)
+        if node.op_type == "Gemm" and plain:
+            product = node.output[0] + "/product"
+            nodes.append(onnx.helper.make_node("MatMul", node.input[:2], [product], product))
+            node = onnx.helper.make_node("Add", [product, node.input[2]], node.output, node.name)
+        nodes.append(node)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+
+
 def mobilenetv2(path):
     """The real architecture with random weights: for speed and agreement, not accuracy."""
     model = transformers.MobileNetV2ForImageClassification(

@@ -12,6 +12,10 @@ def noise(name: str, *shape: int) -> Tensors:
     return {name: np.random.default_rng(shape).standard_normal(shape, np.float32)}
 
 
+def picture(name: str, *shape: int) -> Tensors:
+    return {name: np.random.default_rng(shape).random(shape, np.float32)}
+
+
 def page(height: int, width: int) -> Tensors:
     """Lines of text. On noise a text detector gives zeros, which would compare nothing."""
     picture = Image.new("RGB", (width, height), "white")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case, Workload
-from benchmarks.engines import ENGINES, Setup, Tensors, named_sizes
+from benchmarks.engines import Setup, Tensors, named_sizes
 from benchmarks.worker import EngineError, Worker
 
 PAUSE = 0.15  # Seconds for the threads of the engine that ran last to stop spinning.
@@ -53,7 +53,7 @@ class Result:
     def ratios(self) -> list[float]:
         """For each round, how many times faster Lamella was than the faster peer."""
         ours = self.records["lamella"]
-        peers = [record for record in self.records.values() if record is not ours and record.time]
+        peers = [x for name, x in self.records.items() if name in self.case.peers and x.time]
         if not ours.time:
             return []
         each = ([a / b for a, b in zip(p.seconds, ours.seconds, strict=True)] for p in peers)
@@ -73,7 +73,6 @@ def measure(name: str, case: Case, folder: Path, threads: int, rounds: int) -> R
     workload = case.workload(rounds)
     setups = _setups(case, workload, folder, threads)
     records = {engine: Record() for engine in setups}
-    oracle = "baseline" if case.baseline else "onnxruntime"
     with ExitStack() as stack:
         caches = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lamella-bench-")))
 
@@ -88,16 +87,19 @@ def measure(name: str, case: Case, folder: Path, threads: int, rounds: int) -> R
             with _noting_failure(record):
                 workers[engine], record.compile_seconds = start(engine)
         for number in range(rounds):
-            _play_round(number, workload, workers, records, oracle)
+            _play_round(number, workload, workers, records, case.oracle)
         for record in records.values():
             if len(record.seconds) < rounds:  # Its rounds cannot be paired with the others'.
                 record.seconds.clear()
         for engine, worker in workers.items():
             with _noting_failure(records[engine]):
                 records[engine].peak_bytes = worker.call("peak_memory")
+        for engine in workers:
+            if setups[engine].engine == "lamella" and not records[engine].failure:
+                with _noting_failure(records[engine]):
+                    records[engine].details = workers[engine].call("details")
         if not (ours := records["lamella"]).failure:
             with _noting_failure(ours):
-                ours.details = workers["lamella"].call("details")
                 again, ours.warm_compile_seconds = start("lamella")
                 ours.warm_peak_bytes = again.call("peak_memory")
     return Result(name, case, workload.repeats, records)
@@ -121,15 +123,17 @@ def distance(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
 
 
 def _setups(case: Case, workload: Workload, folder: Path, threads: int) -> dict[str, Setup]:
-    ours = Setup("lamella", folder / case.model, threads, case.backends)
-    if case.baseline:
-        return {"lamella": ours, "baseline": replace(ours, model=folder / case.baseline)}
-    peer = ours
+    plain = Setup("lamella", folder / case.model, threads)
+    setups = {"lamella": replace(plain, **case.ours)}
+    if case.baseline is not None:
+        changes = {**case.baseline, "model": folder / case.baseline.get("model", case.model)}
+        return setups | {"baseline": replace(setups["lamella"], **changes)}
     if workload.repeats:
         call = workload.first_calls[0]
         shapes = {name: array.shape for name, array in call.items()}
-        peer = replace(ours, shapes=shapes, named_sizes=named_sizes(ours.model, call))
-    return {name: ours if name == "lamella" else replace(peer, engine=name) for name in ENGINES}
+        plain = replace(plain, shapes=shapes, named_sizes=named_sizes(plain.model, call))
+    plain = replace(plain, precision=setups["lamella"].precision)
+    return setups | {name: replace(plain, engine=name) for name in (*case.peers, case.oracle)}
 
 
 def _play_round(

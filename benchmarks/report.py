@@ -5,17 +5,16 @@ import platform
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.engines import ENGINES
 from benchmarks.measure import Record, Result
 
-PEERS = [engine for engine in ENGINES if engine != "lamella"]
+PACKAGES = ("lamella", "llvmlite", "onnxruntime", "openvino", "ai-edge-litert")
 
 
 def describe_machine(threads: int, rounds: int) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def describe_machine(threads: int, rounds: int) -> dict[str, Any]:
         "logical cores": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
-        **{package: _version(package) for package in (*ENGINES, "llvmlite")},
+        **{package: _version(package) for package in PACKAGES},
         "LAMELLA_CPU": os.environ.get("LAMELLA_CPU", ""),
         "threads": threads,
         "rounds": rounds,
@@ -53,8 +52,8 @@ def as_markdown(machine: dict[str, Any], results: Sequence[Result]) -> str:
     means = [f"{group} {mean:.2f}x" for group, mean in geometric_means(results).items()]
     sections = [
         "; ".join(f"{name}: {value}" for name, value in machine.items() if value),
-        "Milliseconds a call. The ratio is the faster peer's time over Lamella's (the median "
-        "round, then the range). The error is the relative L2 distance from onnxruntime.",
+        "Milliseconds a call. The ratio is the fastest peer's time over Lamella's (the median "
+        "round, then the range). The error is the relative L2 distance from the oracle.",
         table([_speed(result) for result in results]),
         f"Geometric means: {', '.join(means)}." if means else "",
         "Seconds from a file to the first result, and megabytes. Warm is a new process with the "
@@ -89,7 +88,8 @@ def _speed(result: Result) -> dict[str, str]:
     rate = ours.details["operations"] / ours.time if counted else None
     return {
         "case": result.name,
-        **{engine: _milliseconds(result.records.get(engine)) for engine in ENGINES},
+        "lamella": _milliseconds(ours),
+        "peers": _each_peer(result, _milliseconds),
         "ratio": f"{result.ratio:.2f}x ({min(ratios):.2f}-{max(ratios):.2f})" if ratios else "",
         "GFLOP/s": _number(rate, 1e9, ".0f"),
         "of peak": f"{rate / ours.details['peak_flops']:.0%}" if rate else "",
@@ -100,34 +100,37 @@ def _speed(result: Result) -> dict[str, str]:
 
 def _costs(result: Result) -> dict[str, str]:
     ours = result.records["lamella"]
-    peers = {peer: result.records.get(peer, Record()) for peer in PEERS}
     return {
         "case": result.name,
         "cold s": _number(ours.compile_seconds, 1, ".2f"),
         "warm s": _number(ours.warm_compile_seconds, 1, ".2f"),
-        **{f"{peer} s": _number(x.compile_seconds, 1, ".2f") for peer, x in peers.items()},
+        "peers s": _each_peer(result, lambda x: _number(x.compile_seconds, 1, ".2f")),
         "cold MB": _number(ours.peak_bytes, 1e6, ".0f"),
         "warm MB": _number(ours.warm_peak_bytes, 1e6, ".0f"),
-        **{f"{peer} MB": _number(x.peak_bytes, 1e6, ".0f") for peer, x in peers.items()},
+        "peers MB": _each_peer(result, lambda x: _number(x.peak_bytes, 1e6, ".0f")),
+        "weights MB": _number(ours.details.get("weight_bytes"), 1e6, ".0f"),
         "activations MB": _number(ours.details.get("activation_bytes"), 1e6, ".1f"),
         "plans": _number(ours.details.get("plans"), 1, ".0f"),
         "kernels": _number(ours.details.get("kernels_built"), 1, ".0f"),
     }
 
 
+def _each_peer(result: Result, figure: Callable[[Record], str]) -> str:
+    return ", ".join(f"{peer} {figure(result.records[peer])}" for peer in result.case.peers)
+
+
 def _notes(result: Result) -> list[str]:
     notes = []
-    if baseline := result.records.get("baseline"):
-        time = _milliseconds(baseline)
-        notes.append(f"ratio and error are against Lamella on {result.case.baseline} ({time} ms)")
+    if result.case.baseline:
+        notes.append(f"the baseline is Lamella with {dict(result.case.baseline)}")
     for engine, record in result.records.items():
         if record.failure:
             notes.append(f"{engine} {_outcome(record)}: {textwrap.shorten(record.failure, 300)}")
         elif record.error is not None and record.error > result.case.tolerance:
             notes.append(f"{engine} DISAGREES: {record.error:.1e} > {result.case.tolerance:.0e}")
     details = result.records["lamella"].details
-    if details.get("steps_off_cpu"):
-        notes.append(f"{details['steps_off_cpu']} of {details['steps']} steps run in NumPy")
+    if details.get("steps_in_numpy"):
+        notes.append(f"{details['steps_in_numpy']} of {details['steps']} steps run in NumPy")
     return [f"- {result.name}: {note}" for note in notes]
 
 
@@ -135,9 +138,7 @@ def _outcome(record: Record) -> str:
     return "refuses" if record.compile_seconds is None else "fails"
 
 
-def _milliseconds(record: Record | None) -> str:
-    if record is None:
-        return ""
+def _milliseconds(record: Record) -> str:
     if record.time is None:
         return _outcome(record)
     return _number(record.time, 1e-3, ".3f" if record.time < 1e-3 else ".2f")

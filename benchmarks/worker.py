@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, Setup, Tensors
+from benchmarks.engines import ENGINES, SEPARATE, Setup, Tensors
 
 
 class EngineError(Exception):
@@ -52,7 +52,9 @@ class Session:
         self, setup: Setup, first_calls: Sequence[Tensors], carried: Mapping[str, str]
     ) -> float:
         """Load a model and make the first calls. Returns the seconds taken, the import aside."""
-        importlib.import_module(setup.engine)
+        if setup.engine in SEPARATE:
+            sys.path.insert(0, str(setup.model.with_name(setup.engine)))
+        importlib.import_module(ENGINES[setup.engine].module)
         self.setup, self.carried = setup, carried
         self.state: Tensors = {}
         began = time.perf_counter()
@@ -93,6 +95,7 @@ class Session:
     def details(self) -> dict[str, Any]:
         """What only Lamella tells, of its latest call."""
         from lamella.backends.cpu.peak import measure_peak
+        from lamella.backends.cpu.schedule import packed_weights
 
         engine = self.runner.engine
         statistics = engine.statistics
@@ -100,8 +103,9 @@ class Session:
             "plans": statistics.plans,
             "kernels_built": statistics.kernels_built,
             "activation_bytes": statistics.activation_bytes,
+            "weight_bytes": sum(array.nbytes for array in packed_weights.values()),
             "steps": len(engine.steps),
-            "steps_off_cpu": sum(step.backend != "cpu" for step in engine.steps),
+            "steps_in_numpy": sum(step.backend == "reference" for step in engine.steps),
             "operations": int(sum(entry.operations for entry in engine.profile(self.latest))),
             "peak_flops": measure_peak(self.setup.threads),
         }

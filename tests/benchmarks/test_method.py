@@ -28,9 +28,10 @@ def test_a_stream_never_repeats_a_size(name, rounds):
 def test_the_ratio_is_the_median_round_against_the_faster_peer():
     records = {
         "lamella": Record(seconds=[1, 2, 10]),
-        "slow": Record(seconds=[3, 6, 30]),
-        "fast": Record(seconds=[2, 5, 1]),
-        "broken": Record(failure="crashed"),
+        "onnxruntime": Record(seconds=[3, 6, 30]),
+        "openvino": Record(seconds=[2, 5, 1]),
+        "opencv5": Record(failure="crashed"),
+        "no peer": Record(seconds=[1, 1, 1]),
     }
     assert Result("case", CASES["resnet18"], True, records).ratio == 2
 
