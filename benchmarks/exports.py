@@ -158,7 +158,7 @@ def resnet50_int8(path):
 
 
 def distilgpt2_int4(path):
-    """Through onnxruntime's 4-bit quantiser. It takes only MatMul nodes, so each Gemm becomes one."""
+    """From onnxruntime's 4-bit quantiser. It takes only MatMul, so each Gemm becomes one."""
     import onnx
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

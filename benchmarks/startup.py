@@ -62,7 +62,7 @@ def first_results(name: str, folder: Path, threads: int) -> dict[str, str]:
     return {
         "model": name,
         **{label: f"{seconds:.2f} s, {peak:.0f} MB" for label, (seconds, peak) in medians.items()},
-        "warm / onnxruntime": f"{ratio('warm', 'onnxruntime', 0)}, {ratio('warm', 'onnxruntime', 1)}",
+        "warm / onnxruntime": ", ".join(ratio("warm", "onnxruntime", n) for n in (0, 1)),
         "cold / openvino": ratio("cold", "openvino", 0),
     }
 
