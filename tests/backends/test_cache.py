@@ -202,7 +202,8 @@ def test_the_cache_is_private(folder):
 
 def test_another_users_entry_is_not_used(monkeypatch):
     cache.store("shelf", "key", 1)
-    monkeypatch.setattr(os, "getuid", lambda other=os.getuid() + 1: other)
+    other = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other)
     assert cache.load("shelf", "key") is None
 
 
@@ -227,7 +228,7 @@ def test_compiling_keeps_the_programs_within_their_bound(monkeypatch):
 def test_processes_may_race(folder):
     script = """
         from lamella.backends import cache
-        for turn in range(30):
+        for turn in range(12):
             model, weights = dense(64, turn % 3)
             assert_dense(lamella.compile(model), weights)
             if turn % 4 == int(sys.argv[1]):

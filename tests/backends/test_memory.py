@@ -1,12 +1,14 @@
 """The arena's layout."""
 
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lamella
+from lamella.backends import memory
 from lamella.backends.memory import ALIGNMENT, HUGE_PAGE, Lifetime, allocate, plan_arena
 from lamella.sizes import Replay, Trace
 
@@ -14,14 +16,18 @@ NUMBERS = st.integers(0, 300)
 
 
 @given(
-    st.lists(st.tuples(NUMBERS, st.integers(0, 2), st.integers(0, 8), st.integers(0, 4))),
-    st.lists(st.tuples(NUMBERS, NUMBERS), min_size=2, max_size=4),
+    st.lists(
+        st.tuples(NUMBERS, st.integers(0, 2), st.integers(0, 8), st.integers(0, 4)), max_size=9
+    ),
+    st.lists(st.tuples(NUMBERS, NUMBERS), min_size=2, max_size=3),
+    st.sampled_from([0, 2, 32]),
 )
-def test_live_buffers_never_overlap_at_any_size(entries, sizes):
+def test_live_buffers_never_overlap_at_any_size(entries, sizes, crowd):
     trace = Trace()
     factors = [*map(trace.variable, sizes[0]), 1]
     buffers = [Lifetime(n * factors[k], first, first + span) for n, k, first, span in entries]
-    offsets, total = plan_arena(buffers)
+    with mock.patch.object(memory, "_MOST_RIVALS", crowd):
+        offsets, total = plan_arena(buffers)
     assert not trace.guards
     for variables in sizes:
         starts = Replay(offsets).values(variables)

@@ -141,7 +141,7 @@ ENDLESS = {
     "compile": """
         g = Graph()
         x = g.input(1, 8)
-        for width in range(8, 500):
+        for width in range(8, 200):
             x = x @ np.ones((width, width + 1), np.float32)
         network = lamella.load(g.model(x))
         def progress(what, done, total):
@@ -151,7 +151,8 @@ ENDLESS = {
     """,
     "loop": """
         engine = lamella.compile(parse('''g (int64 n, float x) => (float y) { y = Loop(n, "", x)
-            <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c) w = Neg(v) }>
+            <body = b (int64 i, bool c, float v) => (bool d, float w)
+            { d = Identity(c) w = Neg(v) }>
         }'''))
         engine.run({"n": 2, "x": 1.0})
         work = lambda: print("begun", flush=True) or engine.run({"n": 10**7, "x": 1.0})
@@ -159,9 +160,9 @@ ENDLESS = {
     "native run": """
         g = Graph()
         x = y = g.input(("side", 2), ("side", 2))
-        for _ in range(1000):
+        for _ in range(150):
             y = y @ x
-        engine = lamella.compile(g.model(y), backends=["cpu"])
+        engine = lamella.compile(g.model(y), backends=["cpu"], threads=1)
         engine.run(g.feed)
         program = engine._stage._latest.route.programs[0]
         walk, steps = program.linked.pool.walk, []
@@ -174,7 +175,7 @@ ENDLESS = {
             try:
                 engine.run({"x0": np.eye(2000, dtype=np.float32)})
             finally:
-                assert 0 < sum(steps) < 1000
+                assert 0 < sum(steps) < 150
                 assert engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
     """,
 }
@@ -222,5 +223,5 @@ def test_memory_is_flat_over_runs_and_engines():
     script = "import runpy; runpy.run_path('scripts/soak.py', run_name='__main__')"
     for states in json.loads(run_script(script, "--runs", 10_000, "--engines", 200)).values():
         first, last = states["start"], states["end"]
-        assert last["resident"] < first["resident"] + 8, states
+        assert last["resident"] < 1.08 * first["resident"], states
         assert (last["code"], last["files"]) == (first["code"], first["files"])

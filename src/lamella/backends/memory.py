@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import heapq
 import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from lamella.sizes import Size, magnitude, maximum, round_up
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
+_MOST_RIVALS = 32  # Stacking takes time by the square of the buffers that are alive together.
 
 
 class Lifetime(NamedTuple):
@@ -27,8 +29,43 @@ class Lifetime(NamedTuple):
 def plan_arena(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
     """An offset for each buffer, and the arena's size.
 
-    The buffers are stacked on today's sizes, largest first into the lowest gap. Each offset is
-    then restated as the largest end of the live buffers below it, which is valid at every size.
+    Buffers are stacked closely, but those that start in a crowd take turns in slots above them.
+    """
+    stacked, slots = _divide(buffers)
+    stacked_offsets, total = _stack([buffers[index] for index in stacked])
+    offsets = dict(zip(stacked, stacked_offsets, strict=True))
+    for tenants in slots:
+        offsets |= dict.fromkeys(tenants, total)
+        total += round_up(_largest([buffers[index].size for index in tenants]), ALIGNMENT)
+    return [offsets[index] for index in range(len(buffers))], total
+
+
+def _divide(buffers: Sequence[Lifetime]) -> tuple[list[int], list[list[int]]]:
+    """The buffers to stack, and for each slot the buffers that follow one another in it."""
+    stacked: list[int] = []
+    slots: list[list[int]] = []
+    live: list[int] = []  # Heaps of the last step of each stacked buffer, and of each slot.
+    leases: list[tuple[int, int]] = []
+    for index in sorted(range(len(buffers)), key=lambda index: buffers[index].first):
+        _, first, last = buffers[index]
+        while live and live[0] < first:
+            heapq.heappop(live)
+        if len(live) < _MOST_RIVALS:
+            heapq.heappush(live, last)
+            stacked.append(index)
+            continue
+        slot = heapq.heappop(leases)[1] if leases and leases[0][0] < first else len(slots)
+        slots += [[]] if slot == len(slots) else []
+        slots[slot].append(index)
+        heapq.heappush(leases, (last, slot))
+    return sorted(stacked), slots
+
+
+def _stack(buffers: Sequence[Lifetime]) -> tuple[list[Size], Size]:
+    """Stack the buffers on today's sizes, largest first into the lowest gap.
+
+    Each offset is then restated as the largest end of the live buffers below it, which is valid at
+    every size.
     """
     sizes = [round_up(buffer.size, ALIGNMENT) for buffer in buffers]
     typical = [max(magnitude(size), ALIGNMENT) for size in sizes]

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lamella import debug
@@ -78,9 +79,8 @@ class Assembler:
 
 def assembly(function: Function) -> str:
     """A function's instructions as text, for reading."""
-    with lock:
-        machine = _machine(function.target)
-        return str(machine.emit_assembly(_optimised(function.module("kernel"), machine)))
+    with _optimised(function.module("kernel"), function.target) as module:
+        return str(_machine(function.target).emit_assembly(module))
 
 
 def llvm_version() -> tuple[int, ...]:
@@ -88,22 +88,33 @@ def llvm_version() -> tuple[int, ...]:
 
 
 def _compile(text: str, target: Target) -> bytes:
-    with lock:
-        machine = _machine(target)
-        return bytes(machine.emit_object(_optimised(text, machine)))
+    with _optimised(text, target) as module:
+        return bytes(_machine(target).emit_object(module))
 
 
-def _optimised(text: str, machine: Any) -> Any:
-    # The generators have done the unrolling and vectorising, so few passes are worth their time.
+@contextlib.contextmanager
+def _optimised(text: str, target: Target) -> Iterator[Any]:
+    """A module in a context of its own, since the shared one would keep its constants for ever.
+
+    All is closed here and not by finalizers, in which Python would drop a Ctrl-C.
+    """
     llvm = _llvm()
-    module = llvm.parse_assembly(text + _ROOM)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
+    with lock, llvm.create_context() as own, llvm.parse_assembly(text + _ROOM, own) as module:
+        machine = _machine(target)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
+            _passes().run(module, builder)
+        yield module
+
+
+@functools.cache  # llvmlite never frees one.
+def _passes() -> Any:
+    # The generators have done the unrolling and vectorising, so few passes are worth their time.
+    passes = _llvm().create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
+    return passes
 
 
 @functools.cache
