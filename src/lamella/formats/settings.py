@@ -65,7 +65,7 @@ class Settings:
     def word(self, name: str, default: str | None = None) -> str:
         return str(self._last(name, self.values.get(name, ()), default))
 
-    def choice(self, name: str, choices: Sequence[str], default: str, first: int = 0) -> str:
+    def choice(self, name: str, choices: Sequence[str], default: str | None, first: int = 0) -> str:
         """One of some lower-case words, which may also be given by number, from `first` up."""
         word = self.word(name, default).lower()
         numbered = {str(number): choice for number, choice in enumerate(choices, first)}

@@ -44,7 +44,7 @@ class BestDetections(Layer):
         for name in ("max_detections", "candidates_per_class"):
             count = getattr(self, name)
             valid = count is None or (isinstance(count, int | np.integer) and count > 0)
-            require(valid, f"{name} must be None or 1 or more, but is {count!r}")
+            require(bool(valid), f"{name} must be None or 1 or more, but is {count!r}")
         require(0 <= self.iou_threshold <= 1, "iou_threshold must lie in [0, 1]")
         return [TensorDescription((images * self._rows(boxes, classes), 7), dtype)]
 

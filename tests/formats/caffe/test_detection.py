@@ -23,7 +23,6 @@ def check(text, inputs, folder, **options):
         "min_size: 10 aspect_ratio: 2 flip: false step: 8 offset: 0.25 variance: 0.3",
         f"width: [4, 9] height: [7, 3] step_h: 6 step_w: 9 {VARIANCES}",
         f"min_size: 9 offset_h: [0.25, 0.75] offset_w: [0.5, 0.1] {VARIANCES}",
-        f"min_size: 9 max_size: 12 normalized_bbox: false clip: false {VARIANCES}",
     ],
 )
 def test_priors(settings, tmp_path):
@@ -31,7 +30,7 @@ def test_priors(settings, tmp_path):
     check(text, {"grid": normal(2, 3, 4, 5), "data": normal(2, 3, 30, 44)}, tmp_path)
 
 
-def detector(images=1, classes=4, kinds=1, cells=(6, 7), prior="", **settings):
+def detector(images=1, classes=4, kinds=1, cells=(6, 7), **settings):
     settings = {
         "num_classes": classes,
         "share_location": str(kinds == 1).lower(),
@@ -43,7 +42,7 @@ def detector(images=1, classes=4, kinds=1, cells=(6, 7), prior="", **settings):
     nms = f"nms_param {{ nms_threshold: 0.4 top_k: {settings.pop('top_k', 25)} }}"
     words = " ".join(f"{name}: {value}" for name, value in settings.items())
     sizes = "min_size: 14 max_size: 20 aspect_ratio: 2 flip: false"
-    prior = f"prior_box_param {{ {sizes} clip: false {prior} {VARIANCES} }}"
+    prior = f"prior_box_param {{ {sizes} clip: false {VARIANCES} }}"
     text = layer("PriorBox", prior, "grid data", "priors")
     text += layer(
         "DetectionOutput", f"detection_output_param {{ {words} {nms} }}", "loc conf priors data"
@@ -69,12 +68,17 @@ def detector(images=1, classes=4, kinds=1, cells=(6, 7), prior="", **settings):
         {"keep_top_k": 5, "top_k": 2, "background_label_id": 9},
         {"cells": (30, 30), "classes": 2, "top_k": -1, "keep_top_k": 40},
         {"loc_pred_transposed": 1},
-        {"normalized_bbox": "false", "prior": "normalized_bbox: false", "clip": "true"},
     ],
     ids=str,
 )
 def test_detections(settings, tmp_path):
     check(*detector(**settings), tmp_path)
+
+
+def test_detections_in_pixels(tmp_path):
+    text, inputs = detector(normalized_bbox="false", clip="true")
+    zoom = layer("Power", "power_param { scale: 45 }", "priors", "priors", name="pixels")
+    check(text.replace("\n", "\n" + zoom, 1), inputs | {"loc": inputs["loc"] / 45}, tmp_path)
 
 
 def test_detections_on_generated_code(tmp_path):

@@ -46,6 +46,7 @@ def test_layers_have_opencvs_names_and_types_and_sizes_stay_open():
     network, net = assert_is_the_model(TEXT), opencv_net("caffe", TEXT, CONTENT)
     assert listed_layers(network) == [(x, net.getLayer(x).type) for x in net.getLayerNames()]
     assert network.inputs[0].shape == ("batch", 3, "height", "width")
+    assert network.metadata.usual_shapes == {"data": (1, 3, 6, 6)}
     before, after = run(network, INPUTS, outputs=["conv", "relu"]).values()
     assert before.min() < 0 and np.array_equal(after, before.clip(0))
 
@@ -199,9 +200,10 @@ def test_another_networks_weights_are_refused(weights):
         (TEXT.replace('bottom: "data"', 'bottom: "date"'), "'date' is no input"),
         (TEXT + layer("ReLU", tops="conv"), "top 'conv' too"),
         (HEADER + layer("Pooling", "pooling_param { pool: MEAN }"), "one of MAX, AVE"),
+        (HEADER + layer("Resample"), "'interpolation' is required"),
         (HEADER + "layer {" + "a {" * 100, "nesting"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_prototxt_is_explained(text, message):
     with pytest.raises(ModelError, match=message):

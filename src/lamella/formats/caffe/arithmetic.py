@@ -165,16 +165,19 @@ def batch_normalization(node: Node) -> Feature:
     blobs = node.stored(2 + counted + affine)
     channels = x.channels or blobs[0].size
     mean, variance = (node.weights(blob, channels) for blob in blobs[:2])
-    if counted:  # Caffe stores sums, and the weight of all that went into them.
-        total = node.weights(blobs[2], 1)
+    total = node.weights(blobs[2], 1) if counted else None
+
+    def filled(value: float) -> OutputSlot:
+        return node.constant(np.full(channels, value, np.float32))
+
+    affine_blobs = [node.weights(blob, channels) for blob in blobs[2 + counted :]]
+    gain, bias = affine_blobs or (filled(1), filled(0))
+    if not settings.flag("use_global_stats", True):  # An MVN layer has come first.
+        mean, variance = filled(0), filled(1)
+    elif total is not None and not affine:  # Caffe stores sums, and the weight of their terms.
         factor = node.apply("reciprocal", total)
         factor = node.apply("where", node.apply("equal", total, 0.0), 0.0, factor)
-        if not affine:
-            mean, variance = (node.apply("multiply", sums, factor) for sums in (mean, variance))
-    ones, zeros = (node.constant(np.full(channels, n, np.float32)) for n in (1, 0))
-    gain, bias = [node.weights(blob, channels) for blob in blobs[2 + counted :]] or (ones, zeros)
-    if not settings.flag("use_global_stats", True):  # An MVN layer has come first.
-        mean, variance = zeros, ones
+        mean, variance = (node.apply("multiply", sums, factor) for sums in (mean, variance))
     layer = layers.BatchNormalization(settings.real("eps", 1e-5))
     return Feature(node.add(layer, x.tensor, gain, bias, mean, variance), x.rank, channels)
 

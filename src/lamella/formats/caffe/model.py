@@ -125,8 +125,8 @@ class _Reader:
                 own = name if top in self.features else top
                 yield layer._replace(name=own, bottoms=[bottom], tops=[top])
         elif layer.type == "BatchNorm" and not layer.settings.flag("use_global_stats", True):
-            values = {"eps": [layer.settings.real("eps", 1e-5)], "across_batch": [True]}
-            yield layer._replace(name=f"{name}/mvn", type="MVN", settings=Settings(values))
+            settings = Settings({"eps": [layer.settings.real("eps", 1e-5)], "across_batch": [1]})
+            yield layer._replace(name=f"{name}/mvn", type="MVN", settings=settings)
             yield layer._replace(bottoms=tops)
         elif layer.type == "Axpy":
             require(len(bottoms) == 3 and len(tops) == 1, "it needs three bottoms and one top")

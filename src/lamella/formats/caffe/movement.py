@@ -147,7 +147,7 @@ def interpolate(node: Node) -> Feature:
 def resize(node: Node) -> Feature:
     (x, *like), settings = node.take(1, 2), node.settings
     methods = ("nearest", "linear", "bilinear", "opencv_linear")
-    method = settings.choice("type" if "type" in settings else "interpolation", methods, "", 1)
+    method = settings.choice("type" if "type" in settings else "interpolation", methods, None, 1)
     zoom = settings.real("zoom_factor", settings.real("factor", 0))
     factors = [settings.real(f"zoom_factor_{axis}", zoom) for axis in "yx"]
     if like or min(factors) <= 0:

@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeAlias
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.caffe.definitions import Definition
 from lamella.formats.named_layers import NamedLayer
-from lamella.graph import Array, Network, OutputSlot
+from lamella.graph import Array, Network, OutputSlot, registry
 from lamella.layers.rules import positive_axis
+
+_LISTED_TYPES = {"ConvolutionDepthwise": "Convolution", "Resample": "Resize"}  # As OpenCV does.
 
 
 class Feature(NamedTuple):
@@ -36,7 +38,9 @@ class Node(NamedLayer):
         inputs: Sequence[Feature],
         blobs: Sequence[Array] | None,
     ) -> None:
-        super().__init__(network, definition.name, definition.type)
+        type = definition.type
+        listed = type if registry.lookup(type) else _LISTED_TYPES.get(type, type)
+        super().__init__(network, definition.name, listed)
         self.definition, self.settings, self.inputs = definition, definition.settings, inputs
         self.blobs = blobs  # None if there is no weights file.
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from google.protobuf.text_encoding import CUnescape
-
 from lamella.errors import ModelError
 from lamella.formats.files import ModelFile
 from lamella.formats.settings import Settings, Value, value_of
@@ -22,6 +20,8 @@ _TOKEN = re.compile(
       | (?P<mark>.)""",
     re.VERBOSE,
 )
+# Any other backslash stands for itself, as in a Windows path.
+_ESCAPE = re.compile(rb"""\\(?:[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|[abfnrtv\\'"])""")
 
 
 @dataclass
@@ -72,6 +72,10 @@ def _tokens(text: str) -> Iterator[_Token]:
         yield _Token("end", "", line)
 
 
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    return escape[0].decode("unicode_escape").encode("latin-1")
+
+
 class _Parser:
     def __init__(self, file: ModelFile) -> None:
         self.name, self.tokens = file.name, _tokens(file.text())
@@ -112,12 +116,7 @@ class _Parser:
     def _string(self) -> str:
         content = b""
         while self.token.kind == "string":  # As in C, neighbouring strings are one.
-            text = self.token.text[1:-1]
-            try:
-                content += CUnescape(text) if "\\" in text else text.encode()
-            except ValueError:
-                content += text.encode()  # A Windows path, with its backslashes not doubled.
-            self._take()
+            content += _ESCAPE.sub(_unescaped, self._take().text[1:-1].encode())
         return content.decode(errors="replace")
 
     def _take(self) -> _Token:

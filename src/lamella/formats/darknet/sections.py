@@ -1,5 +1,7 @@
 """The sections that compute features."""
 
+import numpy as np
+
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.construction import ENDLESS
@@ -146,7 +148,8 @@ def crop(state: State, settings: Settings) -> Feature:
     if not settings.flag("noadjust"):
         state.number += 1
         build = state.builder("adjust_crop", "Scale")
-        y = build.finish(build.linear(y, 2, -1))
+        scale, shift = (build.blob(np.full((1, 1), n, np.float32)) for n in (2, -1))
+        y = build.finish(build.apply("add", build.apply("multiply", y, scale), shift))
     return Feature(y, x.channels, height, width)
 
 
