@@ -17,3 +17,5 @@ class Metadata:
     properties: dict[str, str] = field(default_factory=dict)
     # For inputs that take any size: the shape that the file states, by the input's name.
     usual_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The nodes that have no name in the file, and so go by that of their first output.
+    unnamed_nodes: set[str] = field(default_factory=set)

@@ -58,6 +58,7 @@ def _metadata(proto: ModelProto) -> Metadata:
         domain=text(proto.domain),
         version=proto.model_version,
         properties={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+        unnamed_nodes={x for node in proto.graph.node if not node.name for x in node.output},
     )
 
 

@@ -1,0 +1,132 @@
+"""Listing a network that was read from a file, as OpenCV's reader for that format would."""
+
+import re
+from collections import defaultdict
+
+from lamella.dnn import dialects
+from lamella.dnn.listing import Listing
+from lamella.dnn.nodes import Blob, Node, Pin
+from lamella.graph import Constant, Input, InputSlot, Layer, Network, Origin, Output, OutputSlot
+from lamella.layers import Shape
+
+_NUMBERED_BLOB = re.compile(r".*:blob_(\d+)", re.DOTALL)  # As Caffe's and Darknet's are named.
+_PICTURE_TYPES = ("Convolution", "Deconvolution", "Pooling", "Resize")
+
+
+def list_layers(network: Network, format: str | None) -> Listing:
+    return _Grouping(network, format).listing
+
+
+def _numbered_blobs(
+    layers: list[Layer], weights: list[list[InputSlot]], as_rows: bool
+) -> list[Blob]:
+    if any(layer.custom for layer in layers):
+        return list(map(Blob.read_by, weights))
+    matches = [(_NUMBERED_BLOB.fullmatch(x.name), x) for x in layers if isinstance(x, Constant)]
+    numbered = {int(match[1]): x.outputs[0] for match, x in matches if match}
+    return [Blob(tensor, tensor.readers, as_rows) for _, tensor in sorted(numbered.items())]
+
+
+class _Grouping:
+    def __init__(self, network: Network, format: str | None) -> None:
+        self.listing, self._format = Listing(network, format), format
+        entrance = self.listing.entrance
+        entrance.channels_last = format == "tflite"
+        self._pins = {x: Pin(entrance, port) for port, x in enumerate(entrance.outputs)}
+        self._fixed: set[Layer] = set()  # Those that follow from constants alone.
+        self._folded: set[Layer] = set()  # Those, and what follows from sizes too.
+        groups: defaultdict[Origin, list[Layer]] = defaultdict(list)
+        for layer in network.ordered():
+            if not isinstance(layer, Input | Output):
+                self._classify(layer)
+                stored = isinstance(layer, Constant) and layer.origins[0].type == "Constant"
+                if not stored:
+                    # A group stands where its last layer does, behind all that it reads.
+                    groups[layer.origins[0]] = [*groups.pop(layer.origins[0], ()), layer]
+        for origin, layers in groups.items():
+            if format in ("caffe", "darknet", None) or not self._folded.issuperset(layers):
+                self._add(origin, layers)
+        for edge in network.outputs:
+            self._add_output(edge)
+
+    def _classify(self, layer: Layer) -> None:
+        producers = {source.layer for source in layer.sources}
+        if layer.deterministic and producers <= self._fixed:
+            self._fixed.add(layer)
+        if layer.deterministic and (producers <= self._folded or isinstance(layer, Shape)):
+            self._folded.add(layer)
+
+    def _add(self, origin: Origin, layers: list[Layer]) -> None:
+        node = Node(origin.name, origin.type, layers, outputs=_outputs(origin, layers))
+        # In ONNX, a node's own constants are only the numbers that its composition needs.
+        own = set(layers) if self._format == "onnx" else set(layers) - self._fixed
+        reads: defaultdict[OutputSlot, list[InputSlot]] = defaultdict(list)
+        for slot in (slot for layer in layers if layer in own for slot in layer.inputs):
+            if slot.source.layer not in own:
+                reads[slot.source].append(slot)
+        weights = [slots for x, slots in reads.items() if x.layer in self._fixed]
+        if self._format == "onnx":
+            self._as_onnx(node, origin, weights)
+        elif self._format == "tflite":
+            self._as_tflite(node, origin, weights, [self._pins.get(x) for x in reads])
+        elif self._format in ("caffe", "darknet"):
+            node.blobs = _numbered_blobs(layers, weights, self._format == "darknet")
+        elif node.type not in dialects.READING_SETTINGS:
+            node.blobs = list(map(Blob.read_by, weights))
+        node.sources = [self._pins[x] for x in reads if x in self._pins]
+        if self._format == "onnx" and node.type == "Flatten" and node.sources:
+            first = Node(f"{node.name}/flatten", "Flatten", [], node.sources, list(reads)[:1])
+            node.sources = [Pin(self.listing.append(first))]
+        self.listing.append(node)
+        self.listing.aliases.setdefault(origin.name, Pin(node))
+        for port, tensor in enumerate(node.outputs):
+            self._pins[tensor] = self.listing.aliases[tensor.name] = Pin(node, port)
+
+    def _as_onnx(self, node: Node, origin: Origin, weights: list[list[InputSlot]]) -> None:
+        unnamed = origin.name in self.listing.network.metadata.unnamed_nodes
+        node.name = f"onnx_node{'_output_0' if unnamed else ''}!{origin.name}"
+        custom = next((layer.type for layer in node.layers if layer.custom), origin.type)
+        node.type = dialects.ONNX_TYPES.get(custom, custom)
+        if node.type in dialects.READING_CONST_LAYERS:
+            for tensor in (slots[0].source for slots in weights):
+                if tensor not in self._pins:
+                    constant = Node(
+                        tensor.name, "Const", [], [], [tensor], [Blob(tensor, tensor.readers)]
+                    )
+                    self._pins[tensor] = Pin(self.listing.append(constant))
+        elif node.type not in dialects.READING_SETTINGS:
+            node.blobs = list(map(Blob.read_by, weights))
+        if node.type == "BatchNorm":  # The mean and the variance come first.
+            node.blobs = node.blobs[2:] + node.blobs[:2]
+
+    def _as_tflite(
+        self, node: Node, origin: Origin, weights: list[list[InputSlot]], pins: list[Pin | None]
+    ) -> None:
+        node.type = dialects.TFLITE_TYPES.get(origin.type, origin.type)
+        if node.type not in dialects.READING_SETTINGS:
+            node.blobs = list(map(Blob.read_by, weights))
+        self.listing.aliases[f"{node.name}/activ"] = Pin(node)  # OpenCV's fused activation.
+        inherited = any(pin.node.channels_last for pin in pins if pin)
+        node.channels_last = node.type in _PICTURE_TYPES or (inherited and node.type != "Reshape")
+
+    def _add_output(self, edge: Output) -> None:
+        pin = self._pins.get(edge.sources[0])
+        if self._format == "onnx":
+            node = Node(edge.name, "Identity", [], [pin] if pin else [], edge.sources)
+            self.listing.results.append(self.listing.append(node))
+        elif pin is not None:
+            self.listing.aliases[edge.name] = pin
+
+
+def _outputs(origin: Origin, layers: list[Layer]) -> list[OutputSlot]:
+    """The tensors that leave a group, first those of the layer that bears its name."""
+    inside = set(layers)
+    ranked = sorted(layers, key=lambda layer: layer.name != origin.name)
+    return [
+        x
+        for layer in ranked
+        for x in layer.outputs
+        if any(reader.layer not in inside for reader in x.readers)
+        or (layer.name == origin.name and not x.index)
+        or not (x.reader_count or isinstance(layer, Constant))
+    ]

@@ -1,0 +1,136 @@
+"""A network's layers as OpenCV lists, names and numbers them."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.dnn.conventions import NotFoundError
+from lamella.dnn.nodes import Node, Pin
+from lamella.errors import InputError
+from lamella.graph import Input, Network
+
+INPUT_TYPE = "__NetInputLayer__"
+
+
+class Listing:
+    """The nodes by id. The first stands for all the inputs."""
+
+    def __init__(self, network: Network, format: str | None = None) -> None:
+        self.network, self.format = network, format
+        self.entrance = Node("_input", INPUT_TYPE, outputs=[x.outputs[0] for x in network.inputs])
+        self.input_names = [edge.name for edge in network.inputs]
+        self.nodes: list[Node] = []
+        self.results: list[Node] = []  # The outputs that a format declares, if it does.
+        self.aliases: dict[str, Pin] = {}  # The model's own names for nodes and tensors.
+        self._by_name: dict[str, Node] = {}
+        self.append(self.entrance)
+
+    def append(self, node: Node) -> Node:
+        node.id = len(self.nodes)
+        self.nodes.append(node)
+        self._by_name.setdefault(node.name, node)
+        return node
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    def node(self, key: Any) -> Node:
+        """The node of this id or name."""
+        if isinstance(key, str):
+            return self._by_name.get(key) or self.pin(key).node
+        if not isinstance(key, int | np.integer) or not 0 <= key < len(self.nodes):
+            raise NotFoundError(
+                f"the network has no layer {key!r}; give a name from getLayerNames(), "
+                f"or an id from 0 to {len(self.nodes) - 1}"
+            )
+        return self.nodes[key]
+
+    def id_of(self, name: str) -> int:
+        """A node's id by either of its names, or -1."""
+        found = self._by_name.get(name) or self._by_name.get(f"onnx_node!{name}")
+        return found.id if found else -1
+
+    def pin(self, text: str) -> Pin:
+        """An output, by `layer`, `layer.number`, `layer.label` or a tensor's name."""
+        if not isinstance(text, str):
+            raise InputError(f"expected the name of a layer, but got {text!r:.80}")
+        if text in self._by_name or not text:
+            return Pin(self._by_name.get(text, self.entrance))
+        if text in self.input_names:
+            return Pin(self.entrance, self.input_names.index(text))
+        if text in self.aliases:
+            return self.aliases[text]
+        for node, key in self.splits(text):
+            port = int(key) if key.isdecimal() else self.port_of(node, key)
+            open_ended = node.recipe is not None or (node is self.entrance and not self.format)
+            if 0 <= port < (1024 if open_ended else len(node.outputs)):
+                return Pin(node, port)
+            raise NotFoundError(f"{node.label} has no output {key!r}; it has {len(node.outputs)}")
+        close = difflib.get_close_matches(text, [*self._by_name, *self.input_names])
+        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise NotFoundError(
+            f"the network has no layer {text!r}; {advice or 'getLayerNames() lists them'}"
+        )
+
+    def splits(self, text: str) -> Iterator[tuple[Node, str]]:
+        """The ways to read `layer.key`. Both parts may have dots of their own."""
+        for place in reversed([index for index, letter in enumerate(text) if letter == "."]):
+            number = self.id_of(text[:place]) if place else 0
+            if number >= 0:
+                yield self.nodes[number], text[place + 1 :]
+
+    def port_of(self, node: Node, label: str) -> int:
+        """The number of the output that has this name, or -1."""
+        names = self.input_names if node is self.entrance else [x.name for x in node.outputs]
+        return names.index(label) if label in names else -1
+
+    def ends(self) -> list[Node]:
+        """What `getUnconnectedOutLayers` gives."""
+        if self.results:
+            return sorted(self.results, key=lambda node: node.name)
+        read = {pin.node for node in self for pin in node.sources if pin}
+        return [node for node in self if node not in read]
+
+    def end_pins(self) -> list[Pin]:
+        return [pin for node in self.ends() for pin in node.pins()]
+
+    def picture_size(self) -> tuple[int, ...] | None:
+        """The width and height that the first input declares or, failing that, suggests."""
+        for edge in self.inputs()[:1]:
+            for shape in (edge.shape, self.network.metadata.usual_shapes.get(edge.name)):
+                sides = (shape or ())[1:3] if self.entrance.channels_last else (shape or ())[2:]
+                known = [side for side in sides if isinstance(side, int) and side]
+                if len(shape or ()) == 4 and len(known) == 2:
+                    return tuple(known[::-1])
+        return None
+
+    def inputs(self) -> list[Input]:
+        return [x.layer for x in self.entrance.outputs if isinstance(x.layer, Input)]
+
+    def input_port(self, name: str | None) -> int:
+        """An input's number. Its name wins, since an output may have the same."""
+        if name and name in self.input_names:
+            return self.input_names.index(name)
+        pin = self.pin(name or "")
+        if pin.node is not self.entrance:
+            raise NotFoundError(f"{name!r} is no input; the inputs are {self.input_names}")
+        self.require_inputs(pin.port + 1)
+        return pin.port
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"expected a list of names, but got {names!r:.80}")
+        self.require_inputs(len(names))
+        self.input_names[: len(names)] = names
+
+    def require_inputs(self, count: int) -> None:
+        """A network that is built by hand gets its inputs as they are first mentioned."""
+        while len(self.input_names) < count:
+            self.input_names.append("")
+            edge = self.network.add(Input(None, np.dtype(np.float32)))
+            self.entrance.outputs.append(edge.outputs[0])

@@ -1,0 +1,81 @@
+"""From a model's files to its listing."""
+
+from collections.abc import Sized
+from typing import Any
+
+from lamella import formats
+from lamella.dnn.building import NEEDING_WEIGHTS, instantiate
+from lamella.dnn.grouping import list_layers
+from lamella.dnn.listing import Listing
+from lamella.dnn.nodes import Node, Recipe
+from lamella.errors import ModelError
+from lamella.formats.caffe.caffemodel import read_weights
+from lamella.formats.caffe.single import definitions_of
+from lamella.formats.files import ModelFile
+from lamella.formats.known import FORMATS, recognise
+from lamella.layers import StandIn
+from lamella.runtime import compile
+
+_MOST_UNTRAINED = 2  # The well-known colouriser's script supplies the weights of two layers.
+
+
+def read(model: Any, weights: Any, format: str | None) -> Listing:
+    """OpenCV writes "no second file" as an empty path or buffer."""
+    absent = weights is None or (isinstance(weights, Sized) and not len(weights))
+    files = [ModelFile(model)] + ([] if absent else [ModelFile(weights, "weights")])
+    format = format or _format_of(files)
+    try:
+        sources, search = [file.source for file in files], format == "openvino"
+        network, _ = formats.read(*sources, format=format, search=search)
+    except ModelError:
+        listing = _partly_trained(files) if format == "caffe" and not absent else None
+        if listing is None:
+            raise
+        return listing
+    listing = list_layers(network, format)
+    for node in listing:
+        instantiate(node)
+    if _stand_ins(listing) and format == "caffe":
+        _leave_open(listing, *_in_order(files))
+    elif _stand_ins(listing) and format != "darknet":
+        compile(network)  # It refuses, and lists every such layer.
+    return listing
+
+
+def _format_of(files: list[ModelFile]) -> str:
+    parts = filter(None, (recognise(file, list(FORMATS.values())) for file in files))
+    best = min(parts, key=lambda part: (part.is_weights, not part.certain), default=None)
+    return next((name for name, x in FORMATS.items() if best and x is best.format), "onnx")
+
+
+def _stand_ins(listing: Listing) -> list[Node]:
+    return [node for node in listing if any(isinstance(x, StandIn) for x in node.layers)]
+
+
+def _leave_open(listing: Listing, model: ModelFile, weights: ModelFile | None = None) -> None:
+    """Let a script give Caffe layers their weights, or register their classes, after reading."""
+    definitions, stored = definitions_of(model), read_weights(weights) if weights else {}
+    for node in _stand_ins(listing):
+        if definition := definitions.get(node.name):
+            blobs = stored.get(definition.name, [[]])[0]
+            node.recipe = Recipe(definition.settings.plain(), list(blobs))
+
+
+def _partly_trained(files: list[ModelFile]) -> Listing | None:
+    """A Caffe net whose weights leave out a few layers, and so may be meant to be completed."""
+    model, weights = _in_order(files)
+    try:
+        listing = list_layers(formats.read(model.source, format="caffe", search=False)[0], "caffe")
+        _leave_open(listing, model, weights)
+    except ModelError:
+        return None
+    weighted = (node for node in listing if node.type in NEEDING_WEIGHTS)
+    recipes = [node.recipe for node in weighted if node.recipe]
+    untrained = sum(not recipe.blobs for recipe in recipes)
+    return listing if 0 < untrained <= min(_MOST_UNTRAINED, len(recipes) / 2) else None
+
+
+def _in_order(files: list[ModelFile]) -> list[ModelFile]:
+    """The prototxt first."""
+    first = recognise(files[0], [FORMATS["caffe"]])
+    return files[::-1] if first and first.is_weights else files

@@ -1,0 +1,99 @@
+"""What OpenCV calls a layer: one node of the user's model, which may be several of Lamella's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamella.dnn.conventions import matrix, numbers
+from lamella.errors import InputError
+from lamella.graph import Array, Constant, InputSlot, Layer, OutputSlot
+
+
+class Pin(NamedTuple):
+    """One output of a node."""
+
+    node: Node
+    port: int = 0
+
+    @property
+    def tensor(self) -> OutputSlot:
+        return self.node.outputs[self.port]
+
+
+@dataclass
+class Blob:
+    """One of a node's weights, and the inputs by which the node reads it."""
+
+    tensor: OutputSlot
+    readers: Sequence[InputSlot]
+    as_row: bool = False  # OpenCV holds a vector as a column, except in Darknet's models.
+
+    @staticmethod
+    def read_by(readers: Sequence[InputSlot]) -> Blob:
+        return Blob(readers[0].source, readers)
+
+    @property
+    def value(self) -> Array:
+        """Read-only, and with at least two axes."""
+        value = _value_of(self.tensor)
+        return np.atleast_2d(value) if self.as_row else matrix(value)
+
+    def replace(self, value: Any) -> None:
+        old, new = _value_of(self.tensor), numbers(value, "a blob", "an array")
+        if new.squeeze().shape == old.squeeze().shape:
+            new = new.reshape(old.shape)
+        elif old.ndim == 1:
+            new = new.ravel()
+        if new.dtype.kind == "f" and old.dtype.kind in "iu" and (new != np.rint(new)).any():
+            raise InputError(f"the blob is {old.dtype}, but got fractions; pass whole numbers")
+        new, source = new.astype(old.dtype), self.tensor
+        if isinstance(source.layer, Constant) and source.reader_count == len(self.readers):
+            source.layer.value = new
+            return
+        assert source.layer.network is not None
+        self.tensor = source.layer.network.add_constant(new)
+        for reader in self.readers:
+            reader.connect(self.tensor)
+
+
+@dataclass
+class Recipe:
+    """A layer from `addLayer`, which can be built only once it has its connections and blobs."""
+
+    parameters: dict[str, Any]
+    blobs: list[Array] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    type: str
+    layers: list[Layer] = field(default_factory=list)
+    sources: list[Pin | None] = field(default_factory=list)
+    outputs: list[OutputSlot] = field(default_factory=list)
+    blobs: list[Blob] = field(default_factory=list)
+    recipe: Recipe | None = None
+    channels_last: bool = False  # Whether its outputs of four axes are NHWC, where OpenCV has NCHW.
+    id: int = -1
+
+    @property
+    def label(self) -> str:
+        return f"layer {self.name!r} ({self.type})"
+
+    def pins(self) -> list[Pin]:
+        return [Pin(self, port) for port in range(len(self.outputs))]
+
+    def blob_values(self) -> list[Array]:
+        return self.recipe.blobs if self.recipe else [blob.value for blob in self.blobs]
+
+
+def _value_of(tensor: OutputSlot) -> Array:
+    """The value of a tensor that follows from constants alone, such as a weight's Identity."""
+    layer = tensor.layer
+    if isinstance(layer, Constant):
+        return layer.value
+    return np.asarray(layer.run(*map(_value_of, layer.sources))[tensor.index])

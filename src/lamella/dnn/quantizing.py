@@ -1,0 +1,127 @@
+"""`Net.quantize`, and the scales and zero points that go with it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lamella import quantization
+from lamella.dnn import constants
+from lamella.dnn.conventions import numbers
+from lamella.dnn.listing import Listing
+from lamella.dnn.nodes import Blob, Node, Pin
+from lamella.dnn.running import Feed, feed_of, part_of
+from lamella.errors import InputError
+from lamella.graph import Array, Constant, Layer, OutputSlot, is_terminal
+from lamella.layers import Activation, Dequantize, Quantize
+
+_TYPES = {constants.CV_32F: "float32", constants.CV_8S: "int8"}
+
+
+def calibration_feeds(listing: Listing, batches: Sequence[Array]) -> dict[int, Feed]:
+    count = max(len(listing.input_names), 1)
+    if not isinstance(batches, list | tuple | np.ndarray) or len(batches) != count:
+        raise InputError(
+            f"calibData must be a list with one blob for each of the inputs {listing.input_names}; "
+            "join several samples into one batch"
+        )
+    listing.require_inputs(count)
+    blobs = (numbers(batch, "calibData", "a list of arrays") for batch in batches)
+    return {port: feed_of(listing, port, blob, 1, ()) for port, blob in enumerate(blobs)}
+
+
+def quantized(
+    old: Listing, feeds: dict[int, Feed], given: int, returned: int, per_channel: bool
+) -> Listing:
+    if not {given, returned} <= _TYPES.keys():
+        raise InputError(f"the types must be CV_32F or CV_8S, but are {given!r} and {returned!r}")
+    ends = old.end_pins()
+    floats = part_of(old, ends, {port: feed.array.shape for port, feed in feeds.items()})
+    network = quantization.quantize(
+        floats,
+        [{edge.name: feeds[port].array for port, edge in enumerate(floats.inputs)}],
+        per_channel=bool(per_channel),
+        input_type=_TYPES[given],
+        output_type=_TYPES[returned],
+    )
+    for edge, declared in zip(network.inputs, old.inputs(), strict=True):
+        edge.shape = declared.shape
+    new = Listing(network, old.format)
+    new.input_names, new.entrance.channels_last = [*old.input_names], old.entrance.channels_last
+    results = {pin: edge.sources[0] for pin, edge in zip(ends, network.outputs, strict=True)}
+    twins = _carry_over(old, new, results, quantizes_inputs=given == constants.CV_32F)
+    new.results = [twins[node] for node in old.results]
+    if returned == constants.CV_32F:
+        new.results = []
+        for pin in ends:
+            name = f"dequantize/{pin.node.name}" + (f"/{pin.port}" if pin.port else "")
+            node = Node(name, "Dequantize", [], [Pin(twins[pin.node], pin.port)], [results[pin]])
+            node.channels_last = pin.node.channels_last
+            new.append(node)
+    return new
+
+
+def details(listing: Listing, *, inputs: bool) -> tuple[Array, Array]:
+    """An input or output that stays float throughout has the scale 1 and the zero point 0."""
+    network = part_of(listing, listing.end_pins(), {})
+    if not any(isinstance(layer, Quantize | Dequantize) for layer in network):
+        raise InputError("the net is not quantised; call this on the net that quantize returns")
+    codings = (quantization.input_codings if inputs else quantization.output_codings)(network)
+    pairs = []
+    for edge in network.inputs if inputs else network.outputs:
+        coding = codings.get(edge.name, quantization.Coding(1, 0, np.dtype(np.int8)))
+        tensor = (edge.outputs or edge.sources)[0]
+        as_codes = edge.dtype == coding.dtype or isinstance(tensor.layer, Quantize)
+        pairs.append((coding if as_codes else coding.with_type(np.dtype(np.int8)))[:2])
+    scales, zero_points = zip(*pairs, strict=True)
+    return np.array(scales, np.float32), np.array(zero_points, np.int32)
+
+
+def _carry_over(
+    old: Listing, new: Listing, results: dict[Pin, OutputSlot], *, quantizes_inputs: bool
+) -> dict[Node, Node]:
+    """List the same nodes. One that was folded into the next has no output of its own."""
+    tensors, twins = new.network.tensors(), {old.entrance: new.entrance}
+    members: dict[str, list[Layer]] = {}
+    for layer in new.network:
+        if not is_terminal(layer):
+            members.setdefault(layer.origins[0].name, []).append(layer)
+    entries = {}
+    for pin in old.entrance.pins() if quantizes_inputs else ():
+        node = Node(f"quantize/_input/{pin.port}", "Quantize", [], [Pin(new.entrance, pin.port)])
+        entries[pin] = Pin(new.append(node))
+    for node in old.nodes[1:]:
+        sources = [x and entries.get(x, Pin(twins[x.node], x.port)) for x in node.sources]
+        layers = members.get(node.name, [])
+        outputs = [results.get(x) or tensors.get(x.tensor.name) for x in node.pins()]
+        twin = replace(node, layers=layers, sources=sources, recipe=None, blobs=_blobs(layers))
+        twin.outputs = list(filter(None, outputs))
+        if layers:
+            coded = any(map(_is_coded, layers))
+        else:
+            coded = any(x.node.type.endswith("Int8") for x in sources if x)
+        twin.type += "Int8" if coded else ""
+        twins[node] = new.append(twin)
+    new.aliases = {name: Pin(twins[x.node], x.port) for name, x in old.aliases.items()}
+    return twins
+
+
+def _is_coded(layer: Layer) -> bool:
+    """Whether its weights are codes or its result becomes codes, perhaps after an activation."""
+    readers = (reader.layer for tensor in layer.outputs for reader in tensor.readers)
+    return bool(_stored_codes([layer])) or any(
+        isinstance(x, Quantize) or (isinstance(x, Activation) and _is_coded(x)) for x in readers
+    )
+
+
+def _stored_codes(layers: Iterable[Layer]) -> list[Layer]:
+    producers = (source.layer for layer in layers for source in layer.sources)
+    return [
+        x
+        for x in producers
+        if isinstance(x, Dequantize) and isinstance(x.sources[0].layer, Constant)
+    ]
+
+
+def _blobs(layers: list[Layer]) -> list[Blob]:
+    return [Blob.read_by(layer.inputs[:1]) for layer in _stored_codes(layers)]

@@ -1,0 +1,103 @@
+"""`readNet` and its siblings. Each takes paths or buffers, under any of OpenCV's keywords."""
+
+import os
+from typing import Any, NoReturn
+
+from lamella.dnn.conventions import reported
+from lamella.dnn.loading import read
+from lamella.dnn.net import Net
+from lamella.errors import InputError, UnsupportedError
+from lamella.formats.files import ModelFile
+from lamella.formats.known import recognise
+
+_FRAMEWORKS = {
+    "onnx": "onnx",
+    "caffe": "caffe",
+    "darknet": "darknet",
+    "tflite": "tflite",
+    "dldt": "openvino",
+    "openvino": "openvino",
+}
+
+
+@reported
+def readNet(
+    model: Any = None,
+    config: Any = None,
+    framework: Any = None,
+    *,
+    bufferModel: Any = None,
+    bufferConfig: Any = None,
+) -> Net:
+    """Read `(model[, config[, framework]])`, or `(framework, bufferModel[, bufferConfig])`."""
+    if isinstance(model, str) and (_is_buffer(config) or bufferModel is not None):
+        model, config, framework = config, framework, model
+    model, config = _given(bufferModel, model), _given(bufferConfig, config)
+    name = str(framework or "").lower()
+    if name in ("tensorflow", "torch"):
+        (readNetFromTorch if name == "torch" else readNetFromTensorflow)(model)
+    if name and name not in _FRAMEWORKS:
+        raise InputError(f"the framework is {framework!r}; choose from {', '.join(_FRAMEWORKS)}")
+    return Net._of(read(model, config, _FRAMEWORKS.get(name)))
+
+
+@reported
+def readNetFromONNX(onnxFile: Any = None, *, buffer: Any = None) -> Net:
+    return Net._of(read(_given(buffer, onnxFile), None, "onnx"))
+
+
+@reported
+def readNetFromTFLite(model: Any = None, *, bufferModel: Any = None) -> Net:
+    return Net._of(read(_given(bufferModel, model), None, "tflite"))
+
+
+@reported
+def readNetFromCaffe(
+    prototxt: Any = None,
+    caffeModel: Any = None,
+    *,
+    bufferProto: Any = None,
+    bufferModel: Any = None,
+) -> Net:
+    return Net._of(read(_given(bufferProto, prototxt), _given(bufferModel, caffeModel), "caffe"))
+
+
+@reported
+def readNetFromDarknet(
+    cfgFile: Any = None, darknetModel: Any = None, *, bufferCfg: Any = None, bufferModel: Any = None
+) -> Net:
+    return Net._of(read(_given(bufferCfg, cfgFile), _given(bufferModel, darknetModel), "darknet"))
+
+
+readNetFromModelOptimizer = Net.readFromModelOptimizer
+
+
+@reported
+def readNetFromTensorflow(
+    model: Any = None, config: Any = None, *, bufferModel: Any = None, bufferConfig: Any = None
+) -> NoReturn:
+    """Say how to convert the model."""
+    _refuse(_given(bufferModel, model), "TensorFlow", "python -m tf2onnx.convert")
+
+
+@reported
+def readNetFromTorch(model: Any, isBinary: bool = True, evaluate: bool = True) -> NoReturn:
+    """Say how to convert the model."""
+    _refuse(model, "Torch7", "PyTorch's torch.onnx.export")
+
+
+def _refuse(model: Any, framework: str, converter: str) -> NoReturn:
+    if _is_buffer(model) or os.path.isfile(model or ""):
+        recognise(ModelFile(model), [])  # This has exact advice for a file that it knows.
+    raise UnsupportedError(
+        f"Lamella does not read {framework} models; convert the model to ONNX with {converter}, "
+        "and call readNetFromONNX"
+    )
+
+
+def _is_buffer(source: Any) -> bool:
+    return source is not None and not isinstance(source, str | os.PathLike)
+
+
+def _given(first: Any, second: Any) -> Any:
+    return second if first is None else first
