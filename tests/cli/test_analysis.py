@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from lamella import layers
@@ -27,6 +28,22 @@ def test_inspect_lists_blockers_and_says_what_is_missing(lamella):
     outcome = lamella("inspect colours.onnx")
     assert outcome.code == 0
     assert "--shape image=1x3x128x128" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "command", ["run", "batch", "bench", "inspect", "draw", "profile", "compare"]
+)
+def test_a_model_in_two_files(lamella, folder, command):
+    layer = "[convolutional]\nfilters=1\nsize=1\nstride=1\nactivation=linear\n"
+    (folder / "net.cfg").write_text(f"[net]\nwidth=2\nheight=2\nchannels=3\n{layer}")
+    header, bias_and_weights = np.int32([0, 2, 0, 0, 0]), np.float32([1, 0, 5, 0])
+    (folder / "trained.weights").write_bytes(header.tobytes() + bias_and_weights.tobytes())
+    extra = {"run": "--scale 1", "batch": "--out results", "bench": "--runs 1"}.get(command, "")
+    line = f"{command} net.cfg green.png {extra} --backend reference --weights"
+    outcome = lamella(f"{line} trained.weights")
+    assert outcome.code == 0
+    assert command != "run" or "6 6 6 6" in outcome.out
+    assert "missing.weights" in lamella(f"{line} missing.weights").err
 
 
 def test_draw(lamella, folder):

@@ -37,6 +37,17 @@ class _Place:
     above: list["_Place"] = field(default_factory=list)
     below: list["_Place"] = field(default_factory=list)
 
+    @property
+    def weight(self) -> float:
+        """Lanes give way to boxes. Otherwise each shortcut would push the main line aside."""
+        return 1 if self.width else 1e-4
+
+
+class _Pool(NamedTuple):
+    start: float
+    weight: float
+    members: int
+
 
 def lay_out(sizes: Sequence[Point], links: Sequence[tuple[int, int]]) -> Layout:
     """Arrange boxes of these widths and heights. Only links to later boxes shape the rows."""
@@ -116,19 +127,22 @@ def _arrange(row: list[_Place], downwards: bool) -> None:
     """Move each place towards its neighbours in the row before, as far as the others leave room."""
     for place in row:
         if neighbours := place.above if downwards else place.below:
-            place.centre = fmean(neighbour.centre for neighbour in neighbours)
+            place.centre = fmean([x.centre for x in neighbours], [x.weight for x in neighbours])
     row.sort(key=lambda place: place.centre)
     offsets = [0.0]
-    for left, right in pairwise(row):
-        offsets.append(offsets[-1] + (left.width + right.width) / 2 + _COLUMN_GAP)
+    for one, other in pairwise(row):
+        offsets.append(offsets[-1] + (one.width + other.width) / 2 + _COLUMN_GAP)
     # Places that would overlap are pooled, and each pool is centred on its members' wishes.
-    pools: list[list[float]] = []
+    pools: list[_Pool] = []
     for place, offset in zip(row, offsets, strict=False):
-        pools.append([place.centre - offset])
-        while pools[1:] and fmean(pools[-2]) > fmean(pools[-1]):
-            pools[-2:] = [pools[-2] + pools[-1]]
-    starts = [start for pool in pools for start in [fmean(pool)] * len(pool)]
-    for place, start, offset in zip(row, starts, offsets, strict=False):
+        pool = _Pool(place.centre - offset, place.weight, 1)
+        while pools and pools[-1].start > pool.start:
+            left = pools.pop()
+            start = fmean((left.start, pool.start), (left.weight, pool.weight))
+            pool = _Pool(start, left.weight + pool.weight, left.members + pool.members)
+        pools.append(pool)
+    settled = (pool.start for pool in pools for _ in range(pool.members))
+    for place, start, offset in zip(row, settled, offsets, strict=False):
         place.centre = start + offset
 
 

@@ -119,7 +119,7 @@ def _summary(
     return LayerSummary(
         name=origin.name,
         type=origin.type,
-        parameters=_parameters([layer for layer in layers if counts.varies(layer)] or layers),
+        parameters=_parameters([layer for layer in layers if counts.reads_data(layer)] or layers),
         inputs=tuple(TensorSummary.of(x, counts) for x in read if counts.varies(x.layer)),
         weights=tuple(TensorSummary.of(x.outputs[0], counts) for x in constants),
         outputs=tuple(TensorSummary.of(x, counts) for x in written),

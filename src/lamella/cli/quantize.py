@@ -14,12 +14,13 @@ from lamella.analysis.samples import made_up_inputs
 from lamella.batch.items import Items
 from lamella.cli import options
 from lamella.cli.convert import refuse_overwriting
-from lamella.cli.display import note, plain, print_json, progress_display
+from lamella.cli.display import note, print_json, progress_display
 from lamella.cli.inputs import one_run
 from lamella.cli.options import option
 from lamella.errors import InputError
 from lamella.graph import Array, Network, TensorSpec
 from lamella.images import Fit, Preparation
+from lamella.text import plain
 
 _MEASURED = 8  # Calibration samples that the report runs again.
 _OPEN_SIZE = 16  # In made-up inputs.
