@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from lamella.backends.cpu.codegen.machine import Assembler
+from lamella.backends.cpu.codegen.assembler import assemble
 from lamella.backends.cpu.program import BoundCpuProgram
 from lamella.backends.cpu.target import EXTENSIONS, TARGETS, extended, host_targets
 from lamella.backends.cpu.threads import LINE, Address, Lane, PoolWord, walker, worker
@@ -83,7 +83,7 @@ def between_guard_pages():
 
 def _run_emulated(bound, inputs, times):
     program, buffers = bound.program, _buffers(bound, inputs)
-    walk, work = (Assembler().assemble(make(NEON)) for make in (walker, worker))
+    walk, work = assemble(walker(NEON), worker(NEON))
     numbers = {f"POOL_{word.name}": word.value for word in PoolWord}
     numbers |= {f"LANE_{word.name}": word.value for word in Lane}
     numbers |= {"LINE": LINE, "STEPS": len(program.steps), "WALK": walk.name, "WORK": work.name}

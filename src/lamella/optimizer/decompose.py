@@ -12,11 +12,13 @@ import numpy as np
 from lamella import layers
 from lamella.graph import Array, Layer, Network, OutputSlot, constant_value
 from lamella.graph.editing import Edit
+from lamella.layers.elementwise import Pointwise
 from lamella.layers.window import Layout, WindowAxis
+from lamella.optimizer.matching import sole_reader
 from lamella.optimizer.rewrite import Rewriter, rewrite
 from lamella.sizes import Size, Traced, ceil_divide, hint, maximum, product, same
 
-_LARGE, _LONG_ROW = 1 << 14, 64
+_LONG, _LONG_ROW = 1024, 16
 
 
 def can_decompose(layer: Layer) -> bool:
@@ -69,13 +71,17 @@ def convolve_phases(layer: layers.TransposedConvolution) -> bool:
     y = edit.add(
         convolution, x, _stack(weights.described.constant(), groups, axes, phased), *biases
     )
+    # An activation commutes with the shuffle, and before it can join the convolution's kernel.
+    last: Layer = layer
+    if isinstance(reader := sole_reader(layer.outputs[0]), Pointwise) and len(reader.inputs) == 1:
+        y, last = Edit(reader).add(reader.clone(), y), reader
     y = _interleave(edit, y, layout, groups, strides)
 
     starts = [axis.skipped for axis in phased]
     ends = [start + axis.output for start, axis in zip(starts, axes, strict=True)]
     if not all(map(same, y.described.shape, layer.outputs[0].described.shape)):
         y = edit.add(layers.Slice(), y, *map(edit.sizes, (starts, ends, spatial_axes)))
-    _replace(edit, layer, y)
+    _replace(edit, last, y)
     return True
 
 
@@ -196,15 +202,16 @@ def center_weights(layer: layers.QuantizedConvolution | layers.QuantizedMatMul) 
 
 @rewrite(layers.Reduce)
 def reduce_rows_first(layer: layers.Reduce) -> bool:
-    """The extreme of a whole tensor is one task. Those of its rows are many, to share out."""
-    x = layer.sources[0].described
-    whole = len(layer.axes([source.described for source in layer.sources])) == x.rank > 1
-    if not whole or layer.operation not in ("minimum", "maximum"):
+    """A large reduction with few results has few tasks. Those of its rows are many, to share out."""
+    x, axes = layer.sources[0].described, layer.axes([source.described for source in layer.sources])
+    axes = tuple(axis for axis in axes if not same(x.shape[axis], 1))
+    exact = layer.operation in ("minimum", "maximum") or x.dtype == np.float32
+    if len(axes) < 2 or not exact or layer.operation == "product":
         return False
-    if hint(product(x.shape)) < _LARGE or hint(x.shape[-1]) < _LONG_ROW:
+    if hint(product(x.shape[axis] for axis in axes)) < _LONG or hint(x.shape[axes[-1]]) < _LONG_ROW:
         return False
     edit = Edit(layer)
-    rows = edit.add(layers.Reduce(layer.operation), layer.sources[0], edit.sizes([-1]))
+    rows = edit.add(layers.Reduce(layer.operation), layer.sources[0], edit.sizes(axes[-1:]))
     _replace(edit, layer, edit.add(layer.clone(), rows, *layer.sources[1:]))
     return True
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ from lamella.backends.strided.views import View
 def test_the_inner_loop_uses_its_instruction_and_spills_no_vector(name, dots, numbers, instruction):
     triple = ("aarch64" if name == "neon" else "x86_64") + "-unknown-linux-gnu"
     target = extended(replace(TARGETS[name], triple=triple), EXTENSIONS[name] if dots else ())
-    schedule = Schedule(target, Settings(1, precision=Precision(numbers.replace("int8", "fp32"))))
+    settings = Settings(1, precision=Precision(numbers.replace("int8", "fp32")))
+    schedule = Schedule(target, settings, mock.Mock())
     data, weights = (np.uint8, np.int8) if numbers == "int8" else (np.float32, np.float32)
     x = View.dense((48, 256), np.dtype(data))
     w = schedule.weights(("ones", numbers), np.ones((256, 192), weights))

@@ -2,6 +2,7 @@
 
 from lamella import layers
 from lamella.backends import Backend, Memory, Precision, Program, Settings
+from lamella.backends.cpu.codegen.assembler import Assembler
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.operations import TYPES
 from lamella.backends.cpu.codegen.values import F16, F32
@@ -66,11 +67,12 @@ class Cpu(Backend):
         return next(filter(None, map(unrenderable, elements)), None)
 
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
-        progress("packing weights", 0, 1)
+        progress("writing kernels", 0, 1)
         decompose(network)
-        schedule = Schedule(self.target, settings)
-        lowered = CpuLowering(schedule, network).lower(network, fusion=settings.fusion)
-        return CpuProgram(schedule, lowered.inputs, lowered.outputs, progress)
+        with Assembler() as assembler:
+            schedule = Schedule(self.target, settings, assembler)
+            lowered = CpuLowering(schedule, network).lower(network, fusion=settings.fusion)
+            return CpuProgram(schedule, lowered.inputs, lowered.outputs, progress)
 
     def devices(self) -> list[str]:
         return [f"{self.target.architecture} with {self.target.full_name}, {usable_cores()} cores"]

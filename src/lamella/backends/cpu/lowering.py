@@ -29,6 +29,8 @@ _LEAST_TABLE = 1 << 14
 
 
 class CpuLowering(Lowering):
+    joins_in_place = True
+
     def __init__(self, schedule: Schedule, network: Network) -> None:
         self.schedule, self.least_channels = schedule, schedule.target.lanes
         self._narrow = schedule.settings.precision == Precision.FP16

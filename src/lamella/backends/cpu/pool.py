@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from lamella.backends.cpu.codegen import machine
+from lamella.backends.cpu.codegen.assembler import assemble
 from lamella.backends.cpu.target import host_targets
 from lamella.backends.cpu.threads import LINE, Lane, PoolWord, walker, worker
 from lamella.backends.memory import allocate
@@ -23,8 +24,8 @@ _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64,
 
 class Pool:
     def __init__(self) -> None:
-        assembler, target = machine.Assembler(), host_targets()[-1]
-        self._code = [machine.load(assembler.assemble(make(target))) for make in (walker, worker)]
+        target = host_targets()[-1]
+        self._code = [machine.load(code) for code in assemble(walker(target), worker(target))]
         self._words = allocate((PoolWord.LANES + _MOST_THREADS * LINE) * 8).view(np.uint64)
         self.address = self._words.ctypes.data
         self.walk: Callable[[int, int, int, int, int], int] = _Walk(self._code[0].address)

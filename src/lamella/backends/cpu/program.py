@@ -33,10 +33,10 @@ class CpuProgram(Program):
     ) -> None:
         steps, self.threads = schedule.steps, schedule.settings.threads
         self._steps = [Step("cpu", step.name, step.layers) for step in steps]
-        assembler, kernels = machine.Assembler(), []
+        assembler, kernels = schedule.assembler, []
         for done, step in enumerate(steps):
             progress("generating kernels", done, len(steps))
-            kernels.append(assembler.assemble(step.kernel))
+            kernels.append(assembler.finish(step.code_name))
         self.code, self.kernels_built = list(dict.fromkeys(kernels)), assembler.compiled
 
         uses: dict[Buffer, list[int]] = {}

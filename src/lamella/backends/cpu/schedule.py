@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lamella.backends import Settings
+from lamella.backends.cpu.codegen.assembler import Assembler
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.codegen.values import ADDRESS, F32, I64, Int, Pointer, Value, smaller
 from lamella.backends.cpu.target import Target
@@ -98,6 +99,7 @@ class Kernel(Function):
 class ScheduledStep:
     name: str
     kernel: Kernel
+    code_name: str
     layers: tuple[str, ...]
     operations: Size = 0
 
@@ -105,8 +107,8 @@ class ScheduledStep:
 class Schedule:
     """What kernel generators write into."""
 
-    def __init__(self, target: Target, settings: Settings) -> None:
-        self.target, self.settings = target, settings
+    def __init__(self, target: Target, settings: Settings, assembler: Assembler) -> None:
+        self.target, self.settings, self.assembler = target, settings, assembler
         self.steps: list[ScheduledStep] = []
         self.begin((), 0)
         self._room: Array = np.empty(0, np.uint8)
@@ -122,7 +124,8 @@ class Schedule:
         if len(self.steps) > self._first:
             self.steps[-1].operations = 0
         name += f".{self.target.full_name if name.endswith('int8') else self.target.name}"
-        self.steps.append(ScheduledStep(name, kernel, self._layers, self._operations))
+        code_name = self.assembler.start(kernel)
+        self.steps.append(ScheduledStep(name, kernel, code_name, self._layers, self._operations))
 
     def weights(self, key: Any, array: Array) -> View:
         """A view of a constant as it is."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lamella import layers
 from lamella.backends.strided.accesses import affine, axes_of
+from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, Load, Reduction, Tensor
 from lamella.graph import DType, Layer, Network, Shape, is_terminal
 from lamella.layers.elementwise import Pointwise
@@ -33,6 +34,8 @@ class Fusion(NamedTuple):
     finish: Callable[[Sequence[Axis], Expression], Expression]
     must_be_dense: bool = False
     stored_type: DType | None = None  # None is the final element's own.
+    # Given an order of axes: memory in which the result would spare a later copy, if there is any.
+    place: Callable[[Sequence[int]], View | None] = lambda order: None
 
     @staticmethod
     def none(shape: Shape) -> "Fusion":

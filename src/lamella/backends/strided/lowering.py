@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from lamella import formula as f
@@ -37,6 +38,7 @@ class Edges(NamedTuple):
 class Lowering(ABC):
     """Walks a network group by group. A back end's subclass writes the kernels."""
 
+    joins_in_place = False  # Whether kernels can store into a part of a larger tensor.
     least_channels = 1  # From this many up, windows read fastest with their channels last.
 
     def lower(self, network: Network, *, fusion: bool) -> Edges:
@@ -44,6 +46,7 @@ class Lowering(ABC):
         inputs = [View.dense(slot.described.shape, slot.described.dtype) for slot in slots]
         self._views = dict(zip(slots, inputs, strict=True))
         self._edges = Edges(inputs, [])
+        self._joined: dict[Layer, tuple[View, list[View]]] = {}
         self._deferred: dict[OutputSlot, Group] = {}
         for group in group_layers(network, self.role_of, fusion=fusion):
             loaded = (self._deferred.get(x) for layer in group.layers for x in layer.sources)
@@ -149,20 +152,49 @@ class Lowering(ABC):
         inputs = [self._view(source) for source in layer.sources]
         if not isinstance(layer, layers.Concat):
             return self.alone(layer, inputs)
-        slot = layer.outputs[0]
-        largest = max(inputs, key=lambda view: hint(product(view.shape)))
-        axis = layer.axis % largest.rank
-        order = self._wanted_order(slot)
-        if order is None:
-            moving = [a for a in largest.order if not same(largest.shape[a], 1)]
-            # An axis along which the parts have no extent says nothing of its place in memory.
-            order = largest.order if axis in moving else range(largest.rank)
-        whole = self.allocate(slot.described.shape, self.stored_type(slot), order)
-        start: Size = 0
-        for view in inputs:
-            self.copy(view, whole.sliced(axis, start, view.shape[axis]))
-            start += view.shape[axis]
+        if layer not in self._joined:
+            largest = max(inputs, key=lambda view: hint(product(view.shape)))
+            order = self._wanted_order(layer.outputs[0])
+            if order is None:
+                moving = [a for a in largest.order if not same(largest.shape[a], 1)]
+                # An axis along which the parts have no extent says nothing of its place in memory.
+                placed = layer.axis % largest.rank in moving
+                order = largest.order if placed else range(largest.rank)
+            self._join(layer, order)
+        whole, parts = self._joined[layer]
+        for view, part in zip(inputs, parts, strict=True):
+            if view is not part:
+                self.copy(view, part)
         return [whole]
+
+    def _join(self, layer: layers.Concat, order: Sequence[int]) -> None:
+        """Give a Concat its memory, and each of its inputs a part of that."""
+        slot = layer.outputs[0]
+        whole = self._place(slot, order)
+        whole = whole or self.allocate(slot.described.shape, self.stored_type(slot), order)
+        axis, parts = layer.axis % whole.rank, []
+        start: Size = 0
+        for source in layer.sources:
+            parts.append(whole.sliced(axis, start, source.described.shape[axis]))
+            start += source.described.shape[axis]
+        self._joined[layer] = whole, parts
+
+    def _place(self, slot: OutputSlot, order: Sequence[int]) -> View | None:
+        """A tensor's part of a Concat that reads it, so that it is written there at once."""
+        reader = next((x for x in slot.readers if isinstance(x.layer, layers.Concat)), None)
+        if reader is None or not self.joins_in_place:
+            return None
+        concat, joined = reader.layer, reader.layer.outputs[0]
+        assert isinstance(concat, layers.Concat)
+        dense = any(isinstance(x.layer, Output | Reshaping) for x in slot.readers)
+        if dense or self.stored_type(slot) != self.stored_type(joined):
+            return None
+        if concat not in self._joined:
+            if list(self._wanted_order(joined) or order) != list(order):
+                return None
+            self._join(concat, order)
+        part = self._joined[concat][1][reader.index]
+        return part if same(part.strides[order[-1]], 1) else None
 
     def _headed(self, head: Layer, group: Group) -> View:
         slot = group.layers[-1].outputs[0]
@@ -172,7 +204,9 @@ class Lowering(ABC):
             total = f.cast(total, head.outputs[0].described.dtype)
             return self._compose(group, axes, {head.outputs[0]: total})[slot]
 
-        fusion = Fusion(slot.described.shape, finish, dense, self.stored_type(slot))
+        fusion = Fusion(
+            slot.described.shape, finish, dense, self.stored_type(slot), partial(self._place, slot)
+        )
         return self.head(head, [self._view(source) for source in head.sources], fusion)
 
     def _render(self, group: Group, slot: OutputSlot) -> View:
@@ -181,7 +215,8 @@ class Lowering(ABC):
         accesses = Accesses([value])
         order = None if accesses.reductions else self._wanted_order(slot)
         order = order or [axes.index(axis) for axis in accesses.slowest_first(axes)]
-        target = self.allocate(slot.described.shape, self.stored_type(slot), order)
+        target = self._place(slot, order)
+        target = target or self.allocate(slot.described.shape, self.stored_type(slot), order)
         self.assign("reduction" if accesses.reductions else "formula", target, axes, value)
         return target
 

@@ -166,7 +166,7 @@ class Function:
 
     def blocks(self, count: Int, size: int) -> Iterator[tuple[Int, Int]]:
         """Cut a range into blocks of `size` and a shorter one. Yield each start and length."""
-        rest = count % size
+        rest = 0 if size == 1 else count % size
         for start in self.range(0, count - rest, size):
             yield start, size
         for _ in self.when(rest > 0):

@@ -1,25 +1,24 @@
-"""From the text of a module to machine code, by way of the cache."""
+"""From the text of a module to machine code in memory."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
-from lamella import debug
-from lamella.backends import cache
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.target import Target
 
-_SHELF = "kernels"
-_SHELF_BYTES = 256 << 20
 # The loader reserves memory by section, and forgets the table through which code calls the C
 # library. This unused data makes it reserve a page, which the table then fits into.
 _ROOM = "\n@room = internal global [8 x i8] zeroinitializer"
 lock = threading.RLock()  # For all use of LLVM, and of the pool's records. A fork waits for it.
 _library_locks: list[Any] = []  # llvmlite's own, which freeing any of its objects takes.
+_emitting: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
 _held_for_fork = contextlib.ExitStack()
 
 
@@ -47,65 +46,73 @@ class LoadedCode:
 _loaded: weakref.WeakValueDictionary[str, LoadedCode] = weakref.WeakValueDictionary()
 
 
+def find_loaded(name: str) -> ObjectCode | None:
+    loaded = _loaded.get(name)
+    return loaded.code if loaded else None
+
+
 def load(code: ObjectCode) -> LoadedCode:
     with lock:
         return _loaded.get(code.name) or _loaded.setdefault(code.name, LoadedCode(code))
 
 
-class Assembler:
-    """Turns functions into object code, each distinct one once, and counts those it compiled."""
-
-    def __init__(self) -> None:
-        self.compiled = 0
-        self._done: dict[str, ObjectCode] = {}
-
-    def assemble(self, function: Function) -> ObjectCode:
-        target = function.target
-        recipe = (function.module("_"), target.triple, target.features, cache.source_key())
-        name = "lamella_" + cache.key_of(*recipe, llvm_version())
-        if name not in self._done:
-            debug.log(debug.Level.CODE, function.module(name))
-            loaded = _loaded.get(name)
-            data = loaded.code.data if loaded else cache.load(_SHELF, name)
-            if data is None:
-                data = _compile(function.module(name), target)
-                cache.store(_SHELF, name, data)
-                self.compiled += 1
-                if name.endswith("00"):  # Listing the shelf is slow, so only one in 256 does.
-                    cache.prune(_SHELF, _SHELF_BYTES)
-            self._done[name] = ObjectCode(name, data)
-        return self._done[name]
-
-
 def assembly(function: Function) -> str:
     """A function's instructions as text, for reading."""
-    with _optimised(function.module("kernel"), function.target) as module:
-        return str(_machine(function.target).emit_assembly(module))
+    with lock, _optimised(function.module("kernel"), function.target) as (module, machine):
+        return str(machine.emit_assembly(module))
 
 
 def llvm_version() -> tuple[int, ...]:
     return tuple(_llvm().llvm_version_info)
 
 
-def _compile(text: str, target: Target) -> bytes:
-    with _optimised(text, target) as module:
-        return bytes(_machine(target).emit_object(module))
+def start_compiling(text: str, target: Target, threads: ThreadPoolExecutor) -> Future[bytes]:
+    """Parse a module now, and emit its object file on another thread."""
+    with lock, contextlib.ExitStack() as stack:
+        parts = stack.enter_context(_optimised(text, target))
+        try:
+            job = threads.submit(_emit, *parts)
+        except RuntimeError:  # No thread can start, or the interpreter is shutting down.
+            threads.shutdown()
+            job = Future()
+            job.set_result(_emit(*parts))
+        _emitting.add(job)
+        kept = stack.pop_all()
+        job.add_done_callback(lambda job: kept.close())
+        return job
+
+
+def _emit(module: Any, machine: Any) -> bytes:
+    """Bypasses llvmlite's one lock: the module has a context and a machine to itself."""
+    ffi = _llvm().ffi
+    names = ("TargetMachineEmitToMemory", "GetBufferStart", "GetBufferSize", "DisposeMemoryBuffer")
+    emit, start, size, dispose = (getattr(ffi.lib, f"LLVMPY_{name}")._cfn for name in names)
+    complaint = ctypes.c_char_p()
+    buffer = emit(machine, module, 1, ctypes.byref(complaint))
+    if not buffer:
+        raise RuntimeError(complaint.value)
+    data = ctypes.string_at(start(buffer), size(buffer))
+    dispose(buffer)
+    return data
 
 
 @contextlib.contextmanager
-def _optimised(text: str, target: Target) -> Iterator[Any]:
+def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """A module in a context of its own, since the shared one would keep its constants for ever.
 
     All is closed here and not by finalizers, in which Python would drop a Ctrl-C.
     """
     llvm = _llvm()
-    with lock, llvm.create_context() as own, llvm.parse_assembly(text + _ROOM, own) as module:
-        machine = _machine(target)
+    with (
+        _machine(target) as machine,
+        llvm.create_context() as own,
+        llvm.parse_assembly(text + _ROOM, own) as module,
+    ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
             _passes().run(module, builder)
-        yield module
+        yield module, machine
 
 
 @functools.cache  # llvmlite never frees one.
@@ -117,7 +124,6 @@ def _passes() -> Any:
     return passes
 
 
-@functools.cache
 def _machine(target: Target) -> Any:
     cpu = "x86-64" if target.architecture == "x86_64" else ""
     features = ",".join("+" + feature for feature in target.features)
@@ -139,6 +145,7 @@ def _llvm() -> Any:
 def _before_fork() -> None:
     """A child must not inherit a lock whose holder stayed behind, nor LLVM in mid-call."""
     lock.acquire()
+    wait(_emitting)
     for each in _library_locks:
         _held_for_fork.enter_context(each)
 

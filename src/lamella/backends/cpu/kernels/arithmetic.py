@@ -19,7 +19,6 @@ from lamella.backends.strided.views import View
 from lamella.graph import Array, DType
 
 U8, I16, U16 = (np.dtype(t) for t in (np.uint8, np.int16, np.uint16))
-UNROLL = 4
 _LARGEST_HALF = 65504
 
 # A step's number within its block, and a vector of weights for each of the tile's columns.
@@ -44,7 +43,7 @@ class Arithmetic:
         """A row's elements as operands."""
         return x
 
-    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int) -> Blocks:
+    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int, unroll: int) -> Blocks:
         """Loop over a panel's `depth` steps. Yield each unrolled block's start and steps."""
         size = k.target.lanes * self.group
 
@@ -55,7 +54,7 @@ class Arithmetic:
                 row = [(at + (d * width * self.group + c)).load(Lanes(size, size)) for c in columns]
                 yield d, [weights.cast(self._loaded) for weights in row]
 
-        for start, length in k.blocks(depth, UNROLL):
+        for start, length in k.blocks(depth, unroll):
             yield start, block(start, length)
 
     def broadcast(self, place: Pointer, lanes: int) -> Value:
@@ -113,7 +112,7 @@ class _Nibbles(Arithmetic):
     Each word holds eight steps of one column, the first in its lowest bits.
     """
 
-    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int) -> Blocks:
+    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int, unroll: int) -> Blocks:
         lanes = Lanes(k.target.lanes, k.target.lanes)
         columns = range(0, width, lanes.width)
         scales, offsets = (

@@ -40,7 +40,7 @@ class Epilogue:
         aliased = not isinstance(columns, Traced) and columns * dtype.itemsize % 512 == 0 < columns
         gap = _LINE // dtype.itemsize if aliased and not fusion.must_be_dense else 0
         layout = [axis for axis in order if axis is not None]
-        self.output = View.dense(fusion.shape, dtype, layout, gap)
+        self.output = fusion.place(layout) or View.dense(fusion.shape, dtype, layout, gap)
         self.accesses = Accesses([self._value], Access.of(self.output, own))
 
     def store(

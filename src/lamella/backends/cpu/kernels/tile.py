@@ -8,7 +8,7 @@ import numpy as np
 from lamella.backends.cpu.codegen.function import Variable
 from lamella.backends.cpu.codegen.processor import in_order
 from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, smaller
-from lamella.backends.cpu.kernels.arithmetic import FLOATS, UNROLL, Arithmetic
+from lamella.backends.cpu.kernels.arithmetic import FLOATS, Arithmetic
 from lamella.backends.cpu.kernels.formula import copy, fill
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.cpu.target import Target, Tile
@@ -16,6 +16,8 @@ from lamella.backends.strided.views import View
 from lamella.graph import Array
 from lamella.sizes import Size, ceil_divide, hint, product
 
+_UNROLL = 4
+_FINE_BITS = 4  # A prefetcher counts in fractions of an element.
 _CHAINS = 8  # Independent sums that keep two multiply-add units of four cycles' latency busy.
 
 
@@ -56,17 +58,18 @@ class Sums:
     ) -> None:
         """Add `depth` steps' products. A row's steps lie `step` apart, and the panel is dense."""
         arithmetic, panel, rows = self.arithmetic, panel.settled(), [row.settled() for row in rows]
-        for start, block in arithmetic.steps(self.k, panel, depth, self.width):
+        # Tiles at the edges do little of the work, and unrolled they would be most of the code.
+        whole = (len(self.cells), len(self.cells[0])) in self.k.target.tiles
+        unroll = _UNROLL if whole else 1
+        for start, block in arithmetic.steps(self.k, panel, depth, self.width, unroll):
             starts = [row + start * step for row in rows]
             for d, weights in block:
                 for row, cells in zip(starts, self.cells, strict=True):
                     operands = arithmetic.broadcast(row + d * step, self.lanes.width)
                     for cell, weight in zip(cells, weights, strict=True):
-                        cell.value = arithmetic.accumulate(cell.value, operands, weight)
-                        if arithmetic is not FLOATS or self.k.target.architecture == "aarch64":
-                            cell.value = in_order(cell.value)
+                        cell.value = in_order(arithmetic.accumulate(cell.value, operands, weight))
             if prefetcher is not None:
-                prefetcher.fetch()
+                prefetcher.fetch(unroll)
 
     @property
     def columns(self) -> range:
@@ -88,11 +91,11 @@ class Prefetcher:
     def __init__(self, k: Kernel, start: Pointer, width: int, passes: Int) -> None:
         """`passes` is how often each weight is used, in panels of `width` elements a step."""
         self._start, self._offset = start, k.variable(0)
-        self._step = (UNROLL * width + passes - 1) // passes
+        self._step = ((width << _FINE_BITS) + passes - 1) // passes
 
-    def fetch(self) -> None:
-        (self._start + self._offset.value).prefetch()
-        self._offset.value += self._step
+    def fetch(self, steps: int) -> None:
+        (self._start + (self._offset.value >> _FINE_BITS)).prefetch()
+        self._offset.value += self._step * steps
 
 
 def row_tiles(k: Kernel, count: Int, rest: Int, tile: Tile) -> Iterator[tuple[Int, int, Int]]:

@@ -1,0 +1,57 @@
+"""Object code for functions: from the cache, or else compiled while the next are being written."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from lamella import debug
+from lamella.backends import cache
+from lamella.backends.cpu.codegen import machine
+from lamella.backends.cpu.codegen.function import Function
+from lamella.backends.cpu.codegen.machine import ObjectCode
+from lamella.host import usable_cores
+
+_SHELF = "kernels"
+_SHELF_BYTES = 256 << 20
+_MOST_THREADS = 4  # Python cannot write kernels fast enough for more.
+
+
+class Assembler:
+    """Compiles each distinct function once, and counts them. Its threads end with its context."""
+
+    def __init__(self) -> None:
+        self.compiled = 0
+        self._code: dict[str, bytes | Future[bytes]] = {}
+        self._threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "lamella-compiler")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def start(self, function: Function) -> str:
+        """Begin on a function. Return the name to ask `finish` for."""
+        target = function.target
+        recipe = (function.module("_"), target.triple, target.features, cache.source_key())
+        name = "lamella_" + cache.key_of(*recipe, machine.llvm_version())
+        if name not in self._code:
+            text, loaded = function.module(name), machine.find_loaded(name)
+            debug.log(debug.Level.CODE, text)
+            known = loaded.data if loaded else cache.load(_SHELF, name)
+            self._code[name] = known or machine.start_compiling(text, target, self._threads)
+        return name
+
+    def finish(self, name: str) -> ObjectCode:
+        code = self._code[name]
+        if isinstance(code, Future):
+            code = self._code[name] = code.result()
+            cache.store(_SHELF, name, code)
+            self.compiled += 1
+            if name.endswith("00"):  # Listing the shelf is slow, so only one in 256 does.
+                cache.prune(_SHELF, _SHELF_BYTES)
+        return ObjectCode(name, code)
+
+
+def assemble(*functions: Function) -> list[ObjectCode]:
+    with Assembler() as assembler:
+        return list(map(assembler.finish, [assembler.start(function) for function in functions]))
