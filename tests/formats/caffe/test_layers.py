@@ -35,6 +35,7 @@ def several(name, *texts, weights=None, **inputs):
 
 
 CASES = [
+    conv("num_output: 2 kernel_size: 1", (2, 4, 1, 1)),
     conv("num_output: 6 kernel_size: 3 pad: 1 stride: 2", (6, 4, 3, 3), (6,)),
     conv("num_output: 6 kernel_size: 3 dilation: 2 group: 2 bias_term: false", (6, 2, 3, 3)),
     conv("num_output: 2 kernel_h: 1 kernel_w: 3 pad_h: 0 pad_w: 1", (2, 4, 1, 3), (1, 1, 1, 2)),

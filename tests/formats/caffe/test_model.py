@@ -180,9 +180,9 @@ def test_weights_cut_anywhere_are_refused():
         WEIGHTS | {"conv": [normal(5, 3, 3, 3), normal(5)]},
         WEIGHTS | {"out": [normal(4, 3, 3, 3), normal(4)]},
         WEIGHTS | {"out": [normal(4, 36, 1, 1), normal(4)]},
-        WEIGHTS | {"out": WEIGHTS["out"][:1]},
+        WEIGHTS | {"out": WEIGHTS["out"] * 2},
     ],
-    ids=["names", "filters", "channels", "window", "no bias"],
+    ids=["names", "filters", "channels", "window", "too many"],
 )
 def test_another_networks_weights_are_refused(weights):
     with pytest.raises(ModelError, match="belongs to another network"):

@@ -74,7 +74,7 @@ class Node(NamedLayer):
                 "it has no weights; give the caffemodel too: load(prototxt, weights)"
             )
         if len(self.blobs) != count:
-            raise WeightsError(f"it needs {count} blobs of weights, but got {len(self.blobs)}")
+            raise WeightsError(f"it has {len(self.blobs)} blobs of weights, but needs {count}")
         return self.blobs
 
     def weights(self, blob: Array, *shape: int | None) -> OutputSlot:

@@ -48,7 +48,8 @@ def convolution(node: Node) -> Feature:
     layer.stride = _per_axis(node, "stride", 1, least=1)
     layer.dilation = _per_axis(node, "dilation", 1, least=1)
     layer.pre_padding, layer.post_padding = _paddings(node)
-    kernels, *bias = node.stored(1 + settings.flag("bias_term", True))
+    # OpenCV goes by the blobs and not by bias_term, so files that disagree are in use.
+    kernels, *bias = node.stored(2 if len(node.blobs or ()) > 1 else 1)
     require((x.channels or 0) % groups == 0, f"{groups} groups do not divide {x.channels} channels")
     layer.groups = groups
     if transposed:
