@@ -185,10 +185,8 @@ def main() -> int:
         return 0 if options.if_present else 1
 
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    cudnn = torch.backends.cudnn.version()
-    print(
-        f"resnet50, fp16, {torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {cudnn}\n"
-    )
+    versions = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    print(f"resnet50, fp16, {torch.cuda.get_device_name()}, {versions}\n")
     print("| Batch | Engine | ms | Range of rounds | Lamella's time over it | Error against fp32 |")
     print("|---|---|---|---|---|---|")
     with torch.no_grad():

@@ -28,3 +28,5 @@ def pytest_configure(config: pytest.Config) -> None:
     cache = tempfile.TemporaryDirectory(prefix="lamella-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["LAMELLA_CACHE_DIR"] = cache.name
+    os.environ["POCL_CACHE_DIR"] = os.path.join(cache.name, "pocl")
+    os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # PoCL would compile each kernel twice.

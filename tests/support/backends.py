@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 import lamella
+from lamella.backends import CUDA
+from tests.support.cuda_emulator import EmulatedCUDA
+
+needs_gpu = pytest.mark.skipif(CUDA().unavailable() is not None, reason="needs an NVIDIA GPU")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Row:
 ROWS = [
     Row("reference", "reference", marks=()),
     Row("cpu", "cpu", marks=()),
+    Row("opencl", "opencl"),
+    Row("openvino", "openvino"),
+    Row("cuda_emulated", "cuda", EmulatedCUDA),
+    Row("cuda_emulated_fp16", "cuda", EmulatedCUDA, "fp16", 4e-3),
+    Row("cuda_hardware", "cuda", marks=(pytest.mark.slow, needs_gpu)),
+    Row("cuda_hardware_fp16", "cuda", None, "fp16", 4e-3, (pytest.mark.slow, needs_gpu)),
 ]
 
 

@@ -9,7 +9,8 @@ from lamella.backends.cuda.backend import CUDA
 from lamella.backends.opencl.backend import OpenCL
 from lamella.graph import evaluate
 from tests.support import kernel_cases
-from tests.support.cuda_emulator import EmulatedCUDA, needs_gpu
+from tests.support.backends import needs_gpu
+from tests.support.cuda_emulator import EmulatedCUDA
 
 HALF_TOLERANCE = 2e-3
 

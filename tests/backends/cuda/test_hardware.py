@@ -8,7 +8,7 @@ import pytest
 import lamella
 from lamella import layers
 from lamella.backends import CUDA
-from tests.support.cuda_emulator import needs_gpu
+from tests.support.backends import needs_gpu
 
 pytestmark = [pytest.mark.slow, needs_gpu]
 

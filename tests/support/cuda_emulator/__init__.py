@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from lamella.backends.cuda.backend import CUDA
 from lamella.backends.cuda.dialect import PRELUDE
@@ -32,7 +31,7 @@ FAULTS = (None, "deadlock", "bad shared address", "bad copy", "no AWAIT_EARLIER_
 _one_at_a_time = threading.Lock()
 
 
-def _compile(source, *flags):
+def build(source, *flags):
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", *FLAGS, *flags, f"-I{HERE}", "-xc++", "-", "-o", f"{folder}/library.so"]
         result = subprocess.run(command, input=source, text=True, capture_output=True)
@@ -41,7 +40,7 @@ def _compile(source, *flags):
 
 
 @functools.cache
-def _load(binary, mode=ctypes.RTLD_LOCAL):
+def load(binary, mode=ctypes.RTLD_LOCAL):
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         file.write(binary)
         file.flush()
@@ -68,20 +67,20 @@ class Memory:
 
 class EmulatedDevice(Device, Queue):
     target = Target(PRELUDE, threads=1024, shared_bytes=227 << 10, processors=132, doubles=True)
-    identity = "emulated"
+    number, identity = 0, "emulated"
 
     def __init__(self):
-        self._emulator = _load(_compile('#include "emulator.cpp"', "-O2"), ctypes.RTLD_GLOBAL)
+        self._emulator = load(build('#include "emulator.cpp"', "-O2"), ctypes.RTLD_GLOBAL)
 
     def __reduce__(self):
         return the_device, ()
 
     def compile(self, source):
         entry = f'extern "C" void entry(const long long* values) {{ call({ENTRY}, values); }}'
-        return _compile(f'#include "cuda.h"\n{source}\n{entry}', *KERNEL_FLAGS, "-nostdlib")
+        return build(f'#include "cuda.h"\n{source}\n{entry}', *KERNEL_FLAGS, "-nostdlib")
 
     def load(self, binary):
-        return _load(binary).entry
+        return load(binary).entry
 
     def allocate(self, size):
         return Memory(size)
@@ -121,6 +120,3 @@ def the_device():
 class EmulatedCUDA(CUDA):
     def open(self):
         return the_device()
-
-
-needs_gpu = pytest.mark.skipif(CUDA().unavailable() is not None, reason="needs an NVIDIA GPU")

@@ -96,9 +96,9 @@ _START = """
     await_copies<0>();
     BARRIER();
     u32 q[DEPTH / 16][4];
+    const u32 query_rows = tiles + (THREAD / 32 * 16 + lane % 16) * PITCH + lane / 16 * 16;
     #pragma unroll
-    for (int d = 0; d < DEPTH / 16; ++d)
-        load_matrices(q[d], tiles + (THREAD / 32 * 16 + lane % 16) * PITCH + lane / 16 * 16 + d * 32);
+    for (int d = 0; d < DEPTH / 16; ++d) load_matrices(q[d], query_rows + d * 32);
     // A thread holds parts of two rows, eight apart.
     float sums[WIDTH / 8][4] = {}, top[2] = {-INFINITY, -INFINITY}, total[2] = {};
 """

@@ -17,6 +17,7 @@ from lamella.backends.cuda.dialect import PRELUDE
 from lamella.backends.gpu.device import ENTRY, Device, Launch, Queue, Target
 from lamella.errors import BackendError, InputError
 from lamella.graph import Array, DType
+from lamella.once import once
 
 _OLDEST = 80  # Ampere brought the asynchronous copies that the tensor-core kernels are built on.
 _OVERLAPS_KERNELS = 90
@@ -128,7 +129,7 @@ class CudaDevice(Device):
     def queue(self) -> "CudaQueue":
         return CudaQueue(self)
 
-    @functools.cached_property
+    @once
     def outputs(self) -> Any:
         """The pool for tensors that callers get. It keeps freed memory, which makes it fast."""
         properties = driver.CUmemPoolProps()
@@ -140,7 +141,7 @@ class CudaDevice(Device):
         self.call(driver.cuMemPoolSetAttribute, pool, kept, driver.cuuint64_t(_KEPT_OUTPUT_BYTES))
         return pool
 
-    @functools.cached_property
+    @once
     def gather(self) -> Any:
         return self.load(self.compile(PRELUDE + dlpack.GATHER))
 

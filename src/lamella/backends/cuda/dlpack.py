@@ -18,6 +18,7 @@ MOST_AXES = 8
 GATHER = f"""
 KERNEL(256) run(const char* from, char* to, i64 count, i64 bytes,
                 {", ".join(f"i64 size{n}, i64 stride{n}" for n in range(MOST_AXES))}) {{
+    AWAIT_EARLIER_KERNELS();
     const i64 item = (i64)GROUP * 256 + THREAD;
     if (item >= count) return;
     i64 rest = item, offset = 0;

@@ -142,6 +142,7 @@ def _multiply(k: Kernel, *, weights_are_fixed: bool) -> None:
         for (int step = 0; step < steps; ++step) {
             await_copies<STAGES - 2>();
             BARRIER();
+            const int ahead = step + STAGES - 1;
             u32 a[2][DOWN][4], b[2][ACROSS / 2][4];
             auto load_slice = [&](int slice) {
                 const u32 a_at = stage * STAGE + (slice * 2 + lane / 16 ^ lane % 8) * 16;
@@ -157,8 +158,8 @@ def _multiply(k: Kernel, *, weights_are_fixed: bool) -> None:
             #pragma unroll
             for (int slice = 0; slice < 4; ++slice) {
                 if (slice < 3) load_slice(slice + 1);
-                if (slice == 0 && step + STAGES - 1 < steps) fetch_rows(step + STAGES - 1, free_stage);
-                if (slice == 1 && step + STAGES - 1 < steps) fetch_columns(step + STAGES - 1, free_stage);
+                if (slice == 0 && ahead < steps) fetch_rows(ahead, free_stage);
+                if (slice == 1 && ahead < steps) fetch_columns(ahead, free_stage);
                 #pragma unroll
                 for (int i = 0; i < DOWN; ++i) {
                     #pragma unroll

@@ -73,7 +73,7 @@ class GpuBackend(Backend):
 
     def fingerprint(self) -> str:
         device = self.open()
-        return repr((device.identity, device.target, vars(self)))
+        return repr((device.number, device.identity, device.target))
 
     def _lacks(self, types: Iterable[DType]) -> str | None:
         for dtype in types:

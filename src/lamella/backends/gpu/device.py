@@ -78,6 +78,7 @@ class Queue(ABC):
 class Device(ABC):
     """An open device. It pickles as the way to open it again."""
 
+    number: int
     target: Target
     identity: str  # The device and the compiler: all that shapes a binary besides its source.
 

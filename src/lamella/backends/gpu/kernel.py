@@ -81,7 +81,7 @@ class Kernel:
         return self._named[key]
 
     def checked(self, index: str, extent: str) -> str:
-        """An index from data, wrapped. One out of range gives zero, and ends the run in an error."""
+        """An index from data, wrapped. One out of range gives zero, and fails the run."""
         self.checks_indices = True
         status, step = self.pointer(self._status), self.wide_size(self._step)
         return f"check_index({index}, {extent}, {status}, (int){step})"

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from lamella.backends.strided.views import Buffer
 from lamella.errors import InputError
 from lamella.formula.evaluate import out_of_range
 from lamella.graph import Array, DType
+from lamella.once import once
 from lamella.sizes import Replay, Size, round_up
 
 _ALIGNMENT = 256  # The most that a GPU fetches at once.
@@ -106,7 +106,7 @@ class GpuProgram(Program):
     def bind(self, variables: Sequence[int]) -> "BoundGpuProgram":
         return BoundGpuProgram(self, variables)
 
-    @cached_property
+    @once
     def loaded(self) -> "_Loaded":
         return _Loaded(self)
 

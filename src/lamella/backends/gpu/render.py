@@ -211,7 +211,7 @@ class Scope:
 
         shared = f"totals_{type_name}"
         k.declare(f"SHARED {'u8' if node.dtype == BOOL else type_name} {shared}[{k.threads}];")
-        k.write(f"{shared}[THREAD] = {total};\nBARRIER();")
+        k.write(f"{shared}[THREAD] = {total};\nBARRIER();\n#pragma unroll 1")
         with k.block(f"for (int gap = {team.size // 2}; gap > 0; gap /= 2)"):
             with k.block(f"if ({team.lane} < gap)"):
                 combine(f"{shared}[THREAD]", f"{shared}[THREAD + gap * {team.step}]")

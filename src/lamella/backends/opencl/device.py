@@ -67,10 +67,10 @@ class _Memory:
 
 class OpenCLDevice(Device):
     def __init__(self, number: int) -> None:
-        self._number, device = number, all_devices()[number]
+        self.number, device = number, all_devices()[number]
         self._device, self.context = device, cl.Context([device])
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = b"-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else b"-w"
+        self._options = "-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else "-w"
         versions = (device.platform.version, device.version, device.driver_version)
         self.identity = repr((describe(device), *versions))
         # A reduction may keep an array of each type in shared memory, with an element a thread.
@@ -81,7 +81,7 @@ class OpenCLDevice(Device):
         self.target = Target(PRELUDE, threads, device.local_mem_size, processors, doubles)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_device, (self._number,)
+        return open_device, (self.number,)
 
     def compile(self, source: str) -> bytes:
         with _translated():
@@ -110,7 +110,7 @@ class OpenCLDevice(Device):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             # Lamella's own cache holds the binaries, so pyopencl's is turned off.
-            return program.build(self._options.decode(), cache_dir=False)
+            return program.build(self._options, cache_dir=False)
 
 
 class OpenCLQueue(Queue):

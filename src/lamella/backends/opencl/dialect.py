@@ -1,4 +1,4 @@
-"""OpenCL C's spelling of the shared vocabulary. Halves are only stored, which needs no extension."""
+"""OpenCL C's spelling of the shared vocabulary. Storing halves needs no extension."""
 
 PRELUDE = r"""
 // A formula's multiply and add round separately, as in NumPy. Kernels spell out their `fma`.
@@ -27,9 +27,10 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
 #define load_halves(x, from) vstore8(vloada_half8(0, from), 0, x)
 #define store_halves(to, x) vstorea_half8_rte(vload8(0, x), 0, to)
 
+// A sum with 2^13 times the number's own power of two keeps just the bits that a half has.
 FUNCTION float round_half(float x) {
-    ushort bits;
-    vstore_half_rte(x, 0, (half*)&bits);
-    return vload_half(0, (half*)&bits);
+    const float size = fabs(x);
+    const float large = as_float((max(as_int(size), 0x38800000) & 0x7f800000) + (13u << 23));
+    return copysign(size >= 65520.0f ? INFINITY : size + large - large, x);
 }
 """

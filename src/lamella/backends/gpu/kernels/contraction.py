@@ -166,10 +166,10 @@ class Operands:
         first_row = "0" if problem.grouped else f"{self._item} * {count}"
         first_column = f"{self._item} * {columns}" if problem.grouped else "0"
         with k.block(f"if ({column} < {columns})"):
-            k.write(f"const int lanes = {columns} - ({column});")
+            lanes = None if is_whole(problem.columns) else f"{columns} - ({column})"
             places = [
                 (k.let("int", f"{first_row} + min({row}, {count} - 1)"), f"{row} < {count}", sums)
                 for row, sums in rows
             ]
             start = k.let("int", f"{first_column} + {column}")
-            epilogue.store_vectors(k, places, start, whole=is_whole(problem.columns))
+            epilogue.store_vectors(k, places, start, lanes)

@@ -43,18 +43,25 @@ class Epilogue:
         scope.store(self._value)
 
     def store_vectors(
-        self, k: Kernel, places: Sequence[tuple[str, str, str]], column: str, *, whole: bool
+        self,
+        k: Kernel,
+        places: Sequence[tuple[str, str, str]],
+        column: str,
+        lanes: str | None = None,
     ) -> None:
         """Finish vectors of sums that start at one column. Each has a row, a test and an array.
 
-        The row and the column must exist, but a vector is stored only if its test holds. `whole`
-        promises that the vectors are aligned. Otherwise `lanes` must hold the number that exist.
+        The row and the column must exist, but a vector is stored only if its test holds. If the
+        vectors may not be whole and aligned, `lanes` says how many of their columns exist.
         """
-        if not (whole and self.takes_vectors):
+        if lanes or not self.takes_vectors:
             for row, test, sums in places:
-                with k.block(f"if ({test})"), k.loop(VECTOR) as lane:
-                    with k.block("" if whole else f"if ({lane} < lanes)"):
-                        self.store(k, row, f"{column} + {lane}", f"{sums}[{lane}]")
+                # A loop keeps the code short, and its own copy lets the sums stay in registers.
+                copy, count = k.name("copy"), f"({test} ? min({lanes or VECTOR}, {VECTOR}) : 0)"
+                elements = ", ".join(f"{sums}[{lane}]" for lane in range(VECTOR))
+                k.write(f"const float {copy}[] = {{{elements}}};\n#pragma unroll 1")
+                with k.loop(count, unroll=False) as lane:
+                    self.store(k, row, f"{column} + {lane}", f"{copy}[{lane}]")
             return
         # All the loads come before any store, so that they wait for memory together.
         finished = []

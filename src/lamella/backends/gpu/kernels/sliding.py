@@ -66,7 +66,7 @@ class _Slider:
         if self.width == 1:
             epilogue.store(self.k, self.row, self.channel, "sums[0]")
         else:
-            epilogue.store_vectors(self.k, [(self.row, "1", "sums")], self.channel, whole=True)
+            epilogue.store_vectors(self.k, [(self.row, "1", "sums")], self.channel)
 
 
 def convolve_depthwise(

@@ -13,7 +13,7 @@ from lamella.backends.gpu.schedule import Schedule, power_of_two_above
 from lamella.sizes import Size, Traced, ceil_divide, product
 
 _OWN_ROWS = 4  # Each thread sums this many rows of one vector of columns.
-_MOST_THREADS = 128
+_LEAST_THREADS, _MOST_THREADS = 32, 128
 _DEEPEST = 16
 
 
@@ -42,6 +42,7 @@ def contract(schedule: Schedule, name: str, problem: Contraction, epilogue: Epil
         """)
         step = threads // deep
         operands.locate_rows(rows // step, "first_row + THREAD / DEEP", step)
+        k.write("#pragma unroll 1")
         with k.block(f"for (int start = 0; start < {k.count(depth)}; start += DEEP)"):
             _stage_rows(operands, depth, rows // step, step)
             _stage_columns(operands, depth, deep * columns)
@@ -72,6 +73,7 @@ def _tile(schedule: Schedule, problem: Contraction) -> tuple[int, int, int]:
     most = min(schedule.threads, _MOST_THREADS)
     across = fitting(problem.columns, VECTOR, min(most, 8))
     down = fitting(problem.rows, _OWN_ROWS, min(most // across, 32))
+    down = max(down, min(most, _LEAST_THREADS) // across)
     deep = min(_DEEPEST, down * across)
     floats = down * _OWN_ROWS + 4 + across * VECTOR
     while deep > 1 and deep * floats * 4 > schedule.target.shared_bytes:
