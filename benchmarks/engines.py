@@ -1,5 +1,6 @@
 """Each engine behind one small interface, and set up at its best."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -141,7 +142,8 @@ class LamellaDnn(OpenCv):
     def __init__(self, setup: Setup) -> None:
         from lamella import dnn
 
-        dnn.setNumThreads(setup.threads or -1)
+        if setup.threads and hasattr(os, "sched_setaffinity"):  # It takes every core that it may.
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: setup.threads])
         self._read(dnn, setup.model)
 
 

@@ -202,7 +202,7 @@ def center_weights(layer: layers.QuantizedConvolution | layers.QuantizedMatMul) 
 
 @rewrite(layers.Reduce)
 def reduce_rows_first(layer: layers.Reduce) -> bool:
-    """A large reduction with few results has few tasks. Those of its rows are many, to share out."""
+    """A large reduction with few results has few tasks. Those of its rows are many."""
     x, axes = layer.sources[0].described, layer.axes([source.described for source in layer.sources])
     axes = tuple(axis for axis in axes if not same(x.shape[axis], 1))
     exact = layer.operation in ("minimum", "maximum") or x.dtype == np.float32

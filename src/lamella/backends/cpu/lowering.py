@@ -14,8 +14,8 @@ from lamella.backends.cpu.kernels.recurrent import recur
 from lamella.backends.cpu.kernels.scatter import scatter
 from lamella.backends.cpu.kernels.sliding import pool
 from lamella.backends.cpu.schedule import Schedule
+from lamella.backends.cpu.storage import storable_as_halves
 from lamella.backends.strided.fusion import Fusion, Role, plain_role
-from lamella.backends.strided.halves import storable_as_halves
 from lamella.backends.strided.lowering import Lowering
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression

@@ -34,7 +34,8 @@ def storable_as_halves(network: Network) -> set[OutputSlot]:
     exact: set[OutputSlot] = set()
     for layer in reversed(order):
         passes_on = not exact.isdisjoint(layer.outputs) and not isinstance(layer, _PRODUCTS)
-        if passes_on or isinstance(layer, layers.Softmax):
+        # Attention broadcasts its keys one by one, and converting each would halve its speed.
+        if passes_on or isinstance(layer, layers.Softmax | layers.Attention):
             exact.update(layer.sources)
     outputs = {layer.sources[0] for layer in order if isinstance(layer, Output)}
     return narrow - exact - outputs
