@@ -279,6 +279,7 @@ def test_damage_gives_a_network_or_a_lamella_error(w):
         words[places] = random.choice([0, 1, -1, 3, 64, 2**31 - 1, -(2**31)], 2)
         try:
             lamella.load(words.tobytes())
-        except lamella.LamellaError:
+        except lamella.LamellaError as error:
+            assert "please report" not in str(error)
             refused += 1
     assert 50 < refused < 300

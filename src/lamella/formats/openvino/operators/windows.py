@@ -71,8 +71,11 @@ def transposed_convolution(node: Node) -> Outputs:
         layer.padding_mode = PaddingMode.EXPLICIT_ROUND_DOWN  # With no size to reach, none is cut.
         return node.add(layer, *inputs)
     sizes, count = node.vector(node.input(2)), node.length(2)
-    if same:
+    if same:  # Here the names say which side of the output is kept, not which is cut.
+        upper = layer.padding_mode == PaddingMode.SAME_UPPER
+        layer.padding_mode = PaddingMode.SAME_LOWER if upper else PaddingMode.SAME_UPPER
         return transposed_to_size(node, layer, inputs, sizes, count)
+    layer.post_padding = 0  # The size decides where the output ends.
     y = node.add(layer, *inputs)
     pads = node.join([0] * count, node.apply("subtract", sizes, node.shape(y, 2)))
     return node.add(layers.Pad(), y, pads, node.like(0, inputs[0]), range(2, 2 + count))
