@@ -1,0 +1,1 @@
+"""The back end that hands whole subgraphs to OpenVINO's runtime."""

@@ -1,0 +1,137 @@
+"""Rewriting layers into forms that OpenVINO, and its ONNX reader, get right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.graph import Network, OutputSlot
+from lamella.graph.editing import Edit
+from lamella.layers import Causality, Operation, PaddingMode, PoolingKind, ReduceOperation
+from lamella.optimizer.matching import finish
+from lamella.optimizer.rewrite import Rewriter, rewrite
+from lamella.sizes import Size, Traced, maximum, product
+
+
+def respell(network: Network) -> None:
+    rewrites = pad_before_pooling, count_in_integers, keep_infinite_extremes, unmask_blind_rows
+    Rewriter(network).sweep(*rewrites)
+
+
+def apply(edit: Edit, operation: str, *terms: OutputSlot | float) -> OutputSlot:
+    """An Elementwise operation. Plain numbers take the type of the last tensor."""
+    *_, typed = (term for term in terms if isinstance(term, OutputSlot))
+    dtype = typed.described.dtype
+    operands = (x if isinstance(x, OutputSlot) else np.array(x, dtype) for x in terms)
+    return edit.add(layers.Elementwise(Operation(operation)), *operands)
+
+
+def scalar(edit: Edit, x: OutputSlot | Size) -> OutputSlot:
+    vector = x if isinstance(x, OutputSlot) else edit.sizes([x])
+    return edit.add(layers.Reshape(), vector, edit.sizes([]))
+
+
+def _count_to(edit: Edit, size: Size) -> OutputSlot:
+    return edit.add(layers.Range(), np.int64(0), scalar(edit, size), np.int64(1))
+
+
+def _any(edit: Edit, truths: OutputSlot, like: layers.Reduce, *axes: OutputSlot) -> OutputSlot:
+    reduce = layers.Reduce(ReduceOperation.MAXIMUM, like.keep_dims, like.empty_axes_mean_all)
+    found = edit.add(reduce, edit.add(layers.Cast(np.float32), truths), *axes)
+    return apply(edit, "greater", found, 0)
+
+
+@rewrite(layers.Range)
+def count_in_integers(layer: layers.Range) -> bool:
+    """OpenVINO rounds the length of a Range of floats in its own way."""
+    edit, y = Edit(layer), layer.outputs[0]
+    if y.described.dtype.kind != "f":
+        return False
+    start, _, step = (scalar(edit, x) for x in layer.sources)
+    counted = edit.add(layers.Cast(y.described.dtype), _count_to(edit, y.described.shape[0]))
+    return finish(edit, y, apply(edit, "add", start, apply(edit, "multiply", counted, step)))
+
+
+@rewrite(layers.Reduce)
+def keep_infinite_extremes(layer: layers.Reduce) -> bool:
+    """OpenVINO starts a maximum or a minimum from a finite number."""
+    (x, *axes), edit = layer.sources, Edit(layer)
+    if layer.operation not in ("maximum", "minimum") or x.described.dtype.kind != "f":
+        return False
+    end = -np.inf if layer.operation == "maximum" else np.inf
+    others = _any(edit, apply(edit, "not_equal", x, end), layer, *axes)
+    y = apply(edit, "where", others, edit.add(layer.clone(), x, *axes), end)
+    return finish(edit, layer.outputs[0], y)
+
+
+@rewrite(layers.Attention)
+def unmask_blind_rows(layer: layers.Attention) -> bool:
+    """A query that sees no key attends to all of them instead, and its result is then zeroed."""
+    if not layer.zero_masked_rows:
+        return False
+    (q, k, v, *given), edit, plain = layer.sources, Edit(layer), layer.clone()
+    plain.zero_masked_rows = False
+    if not given and layer.causal != Causality.LOWER_RIGHT:
+        return finish(edit, layer.outputs[0], edit.add(plain, q, k, v))
+    zeros = edit.constant(np.zeros((1, 1), q.described.dtype))
+    mask = apply(edit, "add", zeros, *given)
+    if layer.causal != Causality.NONE:
+        queries, keys = q.described.shape[2], k.described.shape[2]
+        last = edit.add(layers.Unsqueeze(), _count_to(edit, queries), edit.sizes([1]))
+        if layer.causal == Causality.LOWER_RIGHT:
+            last = apply(edit, "add", last, edit.sizes([keys - queries]))
+        seen = apply(edit, "less_equal", _count_to(edit, keys), last)
+        mask, plain.causal = apply(edit, "where", seen, mask, -np.inf), Causality.NONE
+    by_row = layers.Reduce(ReduceOperation.MAXIMUM)
+    sees = _any(edit, apply(edit, "not_equal", mask, -np.inf), by_row, edit.sizes([-1]))
+    y = edit.add(plain, q, k, v, apply(edit, "where", sees, mask, 0))
+    return finish(edit, layer.outputs[0], apply(edit, "where", sees, y, 0))
+
+
+@rewrite(layers.Pooling)
+def pad_before_pooling(layer: layers.Pooling) -> bool:
+    """OpenVINO rounds up by rules of its own, and misreads padding under a dilated window."""
+    (x,), plain = layer.sources, layer.clone()
+    axes = layer.geometry(x.described.shape, layer.window)
+    overhangs = [axis.reach - axis.pre - axis.size for axis in axes]
+    pre, post = [axis.pre for axis in axes], [maximum(size, 0) for size in overhangs]
+    if layer.padding_mode == PaddingMode.EXPLICIT_ROUND_DOWN:
+        post = [axis.post for axis in axes]
+    simple = all(
+        not isinstance(size, Traced) and size < (axis.window if axis.dilation == 1 else 1)
+        for size, axis in zip(pre + post, axes * 2, strict=True)
+    )
+    if simple and layer.padding_mode == PaddingMode.EXPLICIT_ROUND_DOWN:
+        return False
+    edit, dtype = Edit(layer), x.described.dtype
+    plain.padding_mode = PaddingMode.EXPLICIT_ROUND_DOWN
+    if simple and (layer.average_count_excludes_padding or not layer.average_share):
+        plain.pre_padding, plain.post_padding = tuple(map(int, pre)), tuple(map(int, post))
+        return finish(edit, layer.outputs[0], edit.add(plain, x))
+
+    def pool(
+        kind: PoolingKind, x: OutputSlot, widths: Sequence[Sequence[Size]], fill: float
+    ) -> OutputSlot:
+        pads = edit.sizes([size for side in widths for size in layer.layout.arrange(0, 0, side)])
+        window = plain.clone()
+        window.kind, window.pre_padding, window.post_padding = kind, 0, 0
+        return edit.add(window, edit.add(layers.Pad(), x, pads, np.array(fill, dtype)))
+
+    parts, share = [], layer.average_share
+    if share < 1:
+        top = pool(PoolingKind.MAX, x, (pre, overhangs), -np.inf)
+        parts.append(apply(edit, "multiply", top, 1 - share) if share else top)
+    if share > 0:
+        # The same pooling of ones gives the share of each window's taps that count.
+        spans = [(axis, *layer.counted(axis)) for axis in axes]
+        shape = layer.layout.arrange(1, 1, [high - low for _, low, high in spans])
+        ones = edit.add(layers.Expand(), np.ones((), dtype), edit.sizes(shape))
+        widths = (
+            [a.pre + low for a, low, _ in spans],
+            [a.reach - a.pre - high for a, _, high in spans],
+        )
+        least = 1 / int(product(axis.window for axis in axes))
+        counted = apply(edit, "maximum", pool(PoolingKind.AVERAGE, ones, widths, 0), least)
+        average = apply(edit, "divide", pool(PoolingKind.AVERAGE, x, (pre, overhangs), 0), counted)
+        parts.append(apply(edit, "multiply", average, share) if share < 1 else average)
+    return finish(edit, layer.outputs[0], apply(edit, "add", *parts) if parts[1:] else parts[0])
