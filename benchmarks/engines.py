@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,13 @@ class OnnxRuntime:
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self.names, self.session.run(self.names, inputs), strict=True))
+
+
+class OnnxRuntimeOpen(OnnxRuntime):
+    """With its default options, which leave open sizes open."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(replace(setup, named_sizes={}))
 
 
 class OpenVino:
@@ -151,6 +158,7 @@ ENGINES: dict[str, Any] = {
     "lamella": Lamella,
     "lamella.dnn": LamellaDnn,
     "onnxruntime": OnnxRuntime,
+    "onnxruntime_open": OnnxRuntimeOpen,
     "openvino": OpenVino,
     "opencv4": OpenCv,
     "opencv5": OpenCv,

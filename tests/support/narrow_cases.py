@@ -25,6 +25,10 @@ def _product(c, layer, shape, weights_shape, columns, weights=_either):
     data_type, weights_type = c.choose("uint8", "int8"), c.choose("int8", "int8", "uint8")
     zeros = [_either(c, data_type), _either(c, weights_type, *c.choose((), (columns,)))]
     x, w = _given(c, data_type, *shape), weights(c, weights_type, *weights_shape)
+    if isinstance(w, np.ndarray) and weights_type == "int8":
+        w = w.clip(
+            *c.choose((-128, 127), (-64, 64), (-65, 65))
+        )  # Seven bits have a path of their own.
     return c.add(layer, x, w, *zeros[: c.choose(0, 1, 1, 2)])
 
 

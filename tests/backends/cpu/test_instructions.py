@@ -40,7 +40,7 @@ def test_the_inner_loop_uses_its_instruction_and_spills_no_vector(name, dots, nu
     schedule = Schedule(target, settings, mock.Mock())
     data, weights = (np.uint8, np.int8) if numbers == "int8" else (np.float32, np.float32)
     x = View.dense((48, 256), np.dtype(data))
-    w = schedule.weights(("ones", numbers), np.ones((256, 192), weights))
+    w = schedule.weights(("ones", numbers), np.full((256, 192), 100, weights))
     multiply(schedule, [x, w], Fusion.none((48, 192)))
 
     blocks = re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b\.\w+)\s", assembly(schedule.steps[-1].kernel))

@@ -39,6 +39,10 @@ class Target:
         return self.has("f16c", "neon")
 
     @property
+    def multiplies_byte_pairs(self) -> bool:
+        return self.has("avx512bw" if self.lanes == 16 else "avx2")
+
+    @property
     def multiplies_bfloats(self) -> bool:
         return self.uses("avx512bf16", "bf16")
 

@@ -5,13 +5,13 @@ import numpy as np
 from lamella.backends.cpu.codegen.values import F32, I32, Value
 from lamella.graph import DType
 
-_U32 = np.dtype(np.uint32)
+_I16, _U32 = np.dtype(np.int16), np.dtype(np.uint32)
 
 
 def dot_integers(total: Value, a: Value, b: Value) -> Value:
     """Add the products of neighbouring elements to each lane of `total`, exactly.
 
-    `vpmaddubsw` would be quicker on AVX2, but it saturates at 16 bits. Bytes are widened there.
+    Without an instruction for four bytes, their pairs' sums must be known to fit 16 bits.
     """
     code, bits = total.code, total.width * 32
     target, group = code.target, a.width // total.width
@@ -23,6 +23,8 @@ def dot_integers(total: Value, a: Value, b: Value) -> Value:
         return call(f"llvm.x86.avx512.vpdpbusd.{bits}", total, a, b)
     if group == 4 and target.has("dotprod"):
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, a, b)
+    if group == 4 and not target.extensions and target.multiplies_byte_pairs:
+        return _dot_through_pairs(total, a, b)
     if group == 2 and bits == 512 and target.has("avx512bw"):
         return total + call("llvm.x86.avx512.pmaddw.d.512", a, b)
     if group == 2 and bits == 256 and target.has("avx2"):
@@ -30,6 +32,13 @@ def dot_integers(total: Value, a: Value, b: Value) -> Value:
     products = a.cast(I32) * b.cast(I32)
     first, *others = (products.shuffle(range(n, a.width, group)) for n in range(group))
     return total + sum(others, first)
+
+
+def _dot_through_pairs(total: Value, a: Value, b: Value) -> Value:
+    code, width = total.code, 2 * total.width
+    name = "avx512.pmaddubs.w.512" if width == 32 else "avx2.pmadd.ub.sw"
+    pairs = code.call_text(f"llvm.x86.{name}", f"<{width} x i16>", [a, b])
+    return dot_integers(total, code.value(pairs, _I16, width), code.constant(1, _I16, width))
 
 
 def dot_bfloats(total: Value, a: Value, b: Value) -> Value:

@@ -139,7 +139,7 @@ WIDE_INTEGERS = Integers("_int8", I16, I16, I32, 2)
 def arithmetic_for(schedule: Schedule, x: View, weights: View) -> Arithmetic:
     """The fastest format that the operands' types and the user's precision allow."""
     if x.dtype.kind in "iu":
-        return _integers(schedule.target)
+        return _integers(schedule.target, weights)
     constant, precision = weights.constant(), schedule.settings.precision
     if constant is None:
         return FLOATS
@@ -156,9 +156,13 @@ def fits_halves(values: Array) -> bool:
     return bool(2**-10 <= largest <= _LARGEST_HALF)
 
 
-def _integers(target: Target) -> Integers:
+def _integers(target: Target, weights: View) -> Integers:
     if target.uses("avx512vnni", "avxvnni"):
         return Integers("_int8", I8, U8, I32, 4)
     if target.uses("dotprod"):
         return Integers("_int8", I8, I8, I32, 4)
+    # `vpmaddubsw` saturates at 16 bits, which weights of 7 bits cannot reach.
+    constant = weights.constant() if target.multiplies_byte_pairs else None
+    if constant and constant[1].min(initial=0) >= -64 and constant[1].max(initial=0) <= 64:
+        return Integers("_int8", I8, U8, I32, 4)
     return Integers("_int8", I8, I16, I32, 2)
