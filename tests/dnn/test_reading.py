@@ -201,3 +201,12 @@ def test_full_size_networks_are_listed_alike(dnn, name, tmp_path):
     files = NETWORKS[name](tmp_path)
     net = dnn.readNet(str(files.weights), str(files.description))
     return overview(net), net.getMemoryConsumption(files.shape)[0]
+
+
+def test_a_net_over_a_network_leaves_it_alone(ssd):
+    network = lamella.load(*ssd)
+    net, bias = ours.Net(network), network.layer("conv").blobs[1]
+    net.setParam("conv", 1, bias + 1)
+    np.testing.assert_array_equal(net.getParam("conv", 1).ravel(), bias + 1)
+    np.testing.assert_array_equal(network.layer("conv").blobs[1], bias)
+    assert net.getLayerNames() == ours.readNet(*ssd).getLayerNames()

@@ -17,11 +17,7 @@ def list_layers(network: Network, format: str | None) -> Listing:
     return _Grouping(network, format).listing
 
 
-def _numbered_blobs(
-    layers: list[Layer], weights: list[list[InputSlot]], as_rows: bool
-) -> list[Blob]:
-    if any(layer.custom for layer in layers):
-        return list(map(Blob.read_by, weights))
+def _numbered_blobs(layers: list[Layer], as_rows: bool) -> list[Blob]:
     matches = [(_NUMBERED_BLOB.fullmatch(x.name), x) for x in layers if isinstance(x, Constant)]
     numbered = {int(match[1]): x.outputs[0] for match, x in matches if match}
     return [Blob(tensor, tensor.readers, as_rows) for _, tensor in sorted(numbered.items())]
@@ -69,8 +65,10 @@ class _Grouping:
             self._as_onnx(node, origin, weights)
         elif self._format == "tflite":
             self._as_tflite(node, origin, weights, [self._pins.get(x) for x in reads])
-        elif self._format in ("caffe", "darknet"):
-            node.blobs = _numbered_blobs(layers, weights, self._format == "darknet")
+        elif numbered := _numbered_blobs(layers, self._format == "darknet"):
+            node.blobs = numbered
+        elif self._format in ("caffe", "darknet") and not any(x.custom for x in layers):
+            node.blobs = []  # Its constants are only the numbers that its composition needs.
         elif node.type not in dialects.READING_SETTINGS:
             node.blobs = list(map(Blob.read_by, weights))
         node.sources = [self._pins[x] for x in reads if x in self._pins]

@@ -39,6 +39,10 @@ _UNSET: Any = object()
 class Net:
     """An empty net, to build with `addLayer`, or one over a copy of a `lamella.Network`."""
 
+    _built_for: dict[int, int] | None  # The inputs' ranks.
+    _latest: Run | None
+    _shares: tuple[object, Array] | None  # Of the time, for an engine and its input shapes.
+
     def __init__(self, network: Network | None = None) -> None:
         self._adopt(list_layers(Network() if network is None else network.copy(), None))
 
@@ -268,9 +272,7 @@ class Net:
 
     def _adopt(self, listing: Listing) -> None:
         self._listing, self._runner = listing, Runner(listing)
-        self._built_for: dict[int, int] | None = None  # The inputs' ranks.
-        self._latest: Run | None = None
-        self._shares: tuple[object, Array] | None = None
+        self._built_for = self._latest = self._shares = None
 
     def _changed(self) -> None:
         self._built_for = self._shares = None

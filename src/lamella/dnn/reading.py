@@ -34,8 +34,10 @@ def readNet(
         model, config, framework = config, framework, model
     model, config = _given(bufferModel, model), _given(bufferConfig, config)
     name = str(framework or "").lower()
-    if name in ("tensorflow", "torch"):
-        (readNetFromTorch if name == "torch" else readNetFromTensorflow)(model)
+    if name == "tensorflow":
+        readNetFromTensorflow(model)
+    if name == "torch":
+        readNetFromTorch(model)
     if name and name not in _FRAMEWORKS:
         raise InputError(f"the framework is {framework!r}; choose from {', '.join(_FRAMEWORKS)}")
     return Net._of(read(model, config, _FRAMEWORKS.get(name)))

@@ -74,7 +74,8 @@ class BlobRecipe:
         if self.size is None or min(picture) < 1:
             raise InputError("mapping boxes needs both the blob's size and the picture's")
         blob, source = (np.array(size[::-1], np.float32) for size in (self.size, picture))
-        corners, sides = np.split(boxes.astype(np.float32), 2, axis=1)
+        corners: Array = boxes[:, :2].astype(np.float32)
+        sides = boxes[:, 2:].astype(np.float32)
         if self.framing == Framing.STRETCH:
             return np.hstack((corners * source / blob, sides * source / blob)).astype(np.int32)
         zoom = self._zoom(picture, self.size)
