@@ -123,6 +123,8 @@ def choose(
     if own is HALVES and not fits_halves(constant[1].astype(F32) * _MOST_GAIN):
         return None
     if isinstance(direct, Integers):
+        if schedule.target.uses("avx512vnni", "avxvnni", "dotprod"):
+            return None  # At half the rate of bytes, words would win too little for their memory.
         flat = constant[1].reshape(filters, channels * 9)
         parts = [bound(flat, 0).sum(1, np.int64) for bound in (np.maximum, np.minimum)]
         largest = 255 * int(np.abs(parts).max(initial=0))
