@@ -13,7 +13,7 @@ from lamella.backends.strided.accesses import Access, Accesses, Run, is_unit
 from lamella.formula.expression import Apply, Axis, Checked, Expression, Literal, Load, Reduction
 from lamella.formula.operations import identity
 from lamella.graph import DType
-from lamella.sizes import Traced, hint, same
+from lamella.sizes import Size, Traced, hint, same
 
 
 def unrenderable(expression: Expression) -> str | None:
@@ -26,6 +26,11 @@ def unrenderable(expression: Expression) -> str | None:
             if instruction_for(node.operation, dtype) is None:
                 return f"it has no kernel for {node.operation} in {dtype}"
     return None
+
+
+def reducing_width(k: Kernel, extent: Size) -> int:
+    """Two registers make two chains of additions, and on AVX2 take whole cache lines."""
+    return k.target.lanes * (2 if hint(extent) >= 4 * k.target.lanes else 1)
 
 
 def _carried(dtype: DType) -> DType:
@@ -151,7 +156,9 @@ class Scope:
         runs = accesses.runs(accesses.slowest_first(node.over))
         per_lane = self.vector in node.axes
         across = not per_lane and bool(runs) and hint(runs[-1].extent) >= k.target.lanes // 2
-        width = self.lanes.width if per_lane else k.target.lanes if across else 1
+        width = self.lanes.width if per_lane else 1
+        if across:
+            width = reducing_width(k, runs[-1].extent)
         # Long float sums would lose their last terms, and doubles cost little in a chain of adds.
         dtype = F64 if node.dtype.kind == "f" and node.operation == "add" else _carried(node.dtype)
         neutral = k.constant(identity(node.operation, dtype), dtype, width)
@@ -166,7 +173,7 @@ class Scope:
                     term = k.mask(scope.lanes).select(term, neutral)
                 total.value = combine(total.value, term)
             elif across and len(inner) == 1:
-                for start, lanes in k.vectors(k.size(inner[0].extent)):
+                for start, lanes in k.vectors(k.size(inner[0].extent), width=width):
                     nest(scope.along(inner[0], start, lanes), ())
             else:
                 for position in k.range(k.size(inner[0].extent)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lamella.backends.cpu.codegen.function import Odometer
-from lamella.backends.cpu.render import Scope
+from lamella.backends.cpu.render import Scope, reducing_width
 from lamella.backends.cpu.schedule import LEAST_CYCLES, Schedule
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
@@ -33,6 +33,8 @@ def assign(
 
     with schedule.kernel(name) as k:
         width = k.target.lanes
+        if shared_vector and accesses.reductions:
+            width = reducing_width(k, shared_vector.extent)
         reduced = sum(product(axis.extent for axis in r.over) for r in accesses.reductions)
         cycles = (product(run.extent for run in inner) + reduced) * (1 + accesses.cost() // 3)
 
@@ -49,7 +51,7 @@ def assign(
 
         # A unit of work is one position of the outer loops and one piece of the vector axis.
         extent: Size = shared_vector.extent if shared_vector else 1
-        piece = round_up(ceil_divide(LEAST_CYCLES * width, maximum(cycles, 1)), 2 * width)
+        piece = round_up(ceil_divide(LEAST_CYCLES * width, maximum(cycles, 1)), max(width, 16))
         counts = [*(run.extent for run in outer), ceil_divide(extent, piece)]
         units = product(counts) * minimum(product(run.extent for run in inner), 1)
         start, stop = k.share(units, ceil_divide(minimum(extent, piece) * cycles, width) + 4)
@@ -61,7 +63,7 @@ def assign(
                 nest(scope, inner)
             else:
                 window = None if same(counts[-1], 1) else (number * k.size(piece), k.size(piece))
-                for at, lanes in k.vectors(k.size(extent), window):
+                for at, lanes in k.vectors(k.size(extent), window, width):
                     nest(scope.along(shared_vector, at, lanes), inner)
             odometer.advance()
 
