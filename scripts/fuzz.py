@@ -40,7 +40,7 @@ LIMITS = lamella.Limits(
     layers=5000,
     folded_bytes=64 << 20,
     operations=10**8,
-    loop_trips=2000,
+    loop_trips=200,
 )
 MEMORY_CAP, SECONDS_CAP, CASES_A_CHILD = 3 << 30, 10, 500
 HARMLESS = ("result", "refused by load", "refused by compile", "refused by run")

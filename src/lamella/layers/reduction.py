@@ -115,6 +115,8 @@ class Reduce(Layer):
     def _total_type(self, dtype: DType) -> DType:
         if self.operation == ReduceOperation.MEAN and dtype.kind in "iu":
             return np.dtype(f"{dtype.kind}8")
+        if kind_of(dtype) == "i" and dtype.kind not in "iu":  # NumPy cannot reduce 4-bit types.
+            return np.dtype(np.int64)
         return working_type(dtype)
 
 

@@ -1,10 +1,10 @@
 """A file's tensors: what they declare, and the values that are stored for them."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 
+from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.codes import unpack_bits
 from lamella.formats.compositions import MOST_AXES
@@ -12,6 +12,7 @@ from lamella.formats.tflite.flatbuffer import Table, span
 from lamella.formats.tflite.schema import ELEMENT_TYPES, OTHER_TYPES, PACKED_BITS
 from lamella.graph import Array, DType
 from lamella.layers.rules import require
+from lamella.once import once
 
 _INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
 # A few bytes must not claim gigabytes, so a large sparse tensor must store one value in this many.
@@ -46,7 +47,7 @@ class Tensor:
             raise UnsupportedError(f"the tensor {self.name!r} has the unsupported type {kind}")
         return np.dtype(ELEMENT_TYPES[code])
 
-    @cached_property
+    @once
     def quantization(self) -> tuple[Array, Array] | None:
         """The scale and the zero point, shaped to broadcast against the tensor."""
         table = self._table.table(4)
@@ -90,6 +91,7 @@ class Tensor:
             f"{self.name!r} is {self.dtype}{list(self.shape)}, but only {data.size:,} bytes are "
             "stored for it; the file is damaged",
         )
+        limits.reserve(self.shape, self.dtype.itemsize)  # Any number of tensors may share a buffer.
         count = 8 * data.size // bits if sparsity.present else count
         if bits < 8:
             values = unpack_bits(data, bits, count, signed=self.dtype.kind == "i")
