@@ -86,6 +86,15 @@ def test_a_quantised_model_is_within_a_few_steps(w, dtype):
             assert constant_value(layer.sources[1].layer.sources[0]).itemsize == 1
 
 
+@pytest.mark.parametrize("label", ["int8", "uint8"])
+def test_quantised_weights_for_float_inputs(w, label):
+    model = Model()
+    weights = model.constant((30 * w(6, 16)).astype(np.int8), dtype=label, scale=0.005)
+    inputs = [model.input((2, 16)), weights, w(6)]
+    y = model.add("FULLY_CONNECTED", inputs, model.tensor(), options("FullyConnected"))
+    assert_agrees(model.finish(y), [w(2, 16)], tolerance=0.02)  # LiteRT rounds the inputs too.
+
+
 def test_four_bit_weights(w):
     model, codes = Model(), np.arange(-8, 7).reshape(3, 5)
     nibbles = np.append(codes, 0) & 15

@@ -1,10 +1,19 @@
-"""Importing OpenVINO without its telemetry, and the one Core that a process needs."""
+"""OpenVINO itself: its import, without the telemetry, and the objects of its runtime."""
 
+import ctypes
 import functools
 import importlib
+import os
 import sys
 import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from lamella.errors import BackendError
+from lamella.graph import Array
 
 # `import openvino` tries to import its converter, which starts the telemetry as it loads.
 _CONVERTER = "openvino.tools.ovc"
@@ -38,7 +47,52 @@ def core() -> Any:
     return openvino().Core()
 
 
-def cause_of(error: Exception) -> str:
+class CompiledModel:
+    """Each concurrent run has a request, and so buffers, of its own."""
+
+    def __init__(
+        self, model: Callable[[], Any], device: str, properties: Mapping[str, Any]
+    ) -> None:
+        try:
+            self._model = core().compile_model(model(), device, dict(properties))
+        except RuntimeError as error:
+            raise BackendError(f"OpenVINO cannot compile for {device}: {_cause(error)}") from None
+        self._idle: list[Any] = []
+        _living.add(self)
+
+    def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        # It reads these in place, and does not keep them alive. Its binding wants them writable.
+        arrays, tensor = [np.require(x, None, "CAWE") for x in inputs], openvino().Tensor
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = self._model.create_infer_request()
+        try:
+            for index, x in enumerate(arrays):
+                request.set_input_tensor(index, tensor(x, shared_memory=True))
+            outputs = [y.copy() for y in request.infer(share_outputs=True).to_tuple()]
+        except RuntimeError as error:
+            raise BackendError(f"OpenVINO failed: {_cause(error)}") from None
+        self._idle.append(request)
+        return outputs
+
+
+_living: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
+
+
+def _keep_inherited() -> None:
+    """Freeing what a forked child inherits would wait for threads that only its parent has."""
+    global _importing
+    _importing = threading.Lock()
+    for inherited in (*_living, core()) if core.cache_info().currsize else ():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited)
+
+
+def _cause(error: Exception) -> str:
     """OpenVINO's message, without the trail of source files that it passed through."""
     lines = (line.strip() for line in str(error).splitlines())
     kept = [line for line in lines if line and not line.startswith("Exception from ")]

@@ -1,10 +1,10 @@
-"""From a described network to an OpenVINO model: through ONNX, with some nodes spliced in."""
+"""From a described network to an OpenVINO model: through ONNX, with users' nodes spliced in."""
 
 import io
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lamella.backends.openvino.library import core, openvino
-from lamella.backends.openvino.nodes import NodeBuilder, builder_for
 from lamella.errors import ModelError
 from lamella.graph import DeclaredShape, DType, Network, OutputSlot
 from lamella.graph.custom import users_code
@@ -14,7 +14,7 @@ class _Splice(NamedTuple):
     """A layer that was cut out. Its inputs are outputs of the rest, and its outputs inputs."""
 
     label: str
-    build: NodeBuilder
+    build: Callable[[Sequence[Any]], Any]
     reads: list[str]
     writes: list[tuple[str, DType, DeclaredShape]]
 
@@ -35,7 +35,7 @@ class Source:
         self.inputs = [edge.name for edge in network.inputs]
         self._splices = []
         for layer in network.ordered():
-            if (build := builder_for(layer)) is not None:
+            if (build := layer.node_builder("openvino")) is not None:
                 reads, writes = [_expose(network, slot) for slot in layer.sources], []
                 for slot in layer.outputs:
                     name, described = f"lamella splice {len(network)}.{layer.id}", slot.described

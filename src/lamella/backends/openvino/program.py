@@ -1,11 +1,8 @@
 """A subgraph as one precompiled step."""
 
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from lamella import debug, layers
 from lamella.backends.known import KnownValues
@@ -21,7 +18,7 @@ from lamella.backends.seam import (
     count_operations,
     model_names,
 )
-from lamella.errors import BackendError, InputError
+from lamella.errors import InputError
 from lamella.graph import Array, Constant, Layer, Network, SizeConstant, evaluate, is_terminal
 from lamella.sizes import Replay, Size, Traced, product, same
 
@@ -67,32 +64,12 @@ class Precompiled(Program):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
-    def _compile(self, source: Source) -> tuple[int, Any, list[Any]]:
-        try:
-            model = library.core().compile_model(source.model(), self.device, self.properties)
-        except RuntimeError as error:
-            cause = library.cause_of(error)
-            raise BackendError(f"OpenVINO cannot compile for {self.device}: {cause}") from None
-        self._compiled: tuple[int, Any, list[Any]] = os.getpid(), model, []
+    def _compile(self, source: Source) -> library.CompiledModel:
+        self._compiled = library.CompiledModel(source.model, self.device, self.properties)
         return self._compiled
 
     def infer(self, source: Source, inputs: Sequence[Array]) -> list[Array]:
-        _, model, idle = vars(self).get("_compiled") or self._compile(source)
-        try:
-            request = idle.pop()
-        except IndexError:  # Each concurrent run has a request, and so buffers, of its own.
-            request = model.create_infer_request()
-        tensor = library.openvino().Tensor
-        try:
-            for index, x in enumerate(inputs):
-                # It reads the caller's memory in place, which its binding wants to be writable.
-                request.set_input_tensor(index, tensor(np.require(x, None, "CAWE"), True))
-            results = request.infer(share_outputs=True).to_tuple()
-        except RuntimeError as error:
-            raise BackendError(f"OpenVINO failed: {library.cause_of(error)}") from None
-        outputs = [y.copy() for y in results]
-        idle.append(request)
-        return outputs
+        return (vars(self).get("_compiled") or self._compile(source)).infer(inputs)
 
 
 class _Bound(BoundProgram):
@@ -123,8 +100,7 @@ class _Bound(BoundProgram):
                 return self._in_numpy(inputs, fault)
         del outputs[len(self.shapes) :]
         if [y.shape for y in outputs] != self.shapes:
-            found = [y.shape for y in outputs]
-            raise BackendError(f"OpenVINO gave the shapes {found}, but they must be {self.shapes}")
+            return self._in_numpy(inputs, "OpenVINO gave an output another shape")
         return outputs
 
     def _in_numpy(self, inputs: Sequence[Array], reason: str) -> list[Array]:

@@ -5,17 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from lamella import layers
-from lamella.graph import Network, OutputSlot
+from lamella.graph import Layer, Network, OutputSlot
 from lamella.graph.editing import Edit
 from lamella.layers import Causality, Operation, PaddingMode, PoolingKind, ReduceOperation
 from lamella.optimizer.matching import finish
 from lamella.optimizer.rewrite import Rewriter, rewrite
-from lamella.sizes import Size, Traced, maximum, product
+from lamella.sizes import Size, Traced, maximum, product, same
+
+_AXES_INPUTS: dict[type[Layer], int] = {
+    **dict.fromkeys((layers.Reduce, layers.Cumulative, layers.Squeeze, layers.Unsqueeze), 1),
+    **dict.fromkeys((layers.Slice, layers.Pad), 3),
+}
 
 
 def respell(network: Network) -> None:
-    rewrites = pad_before_pooling, count_in_integers, keep_infinite_extremes, unmask_blind_rows
-    Rewriter(network).sweep(*rewrites)
+    rewriter = Rewriter(network)
+    rewriter.sweep(fix_axes, pad_before_pooling, count_in_integers, round_before_shifting)
+    rewriter.sweep(keep_infinite_extremes, unmask_blind_rows, crop_by_slicing)
 
 
 def apply(edit: Edit, operation: str, *terms: OutputSlot | float) -> OutputSlot:
@@ -39,6 +45,36 @@ def _any(edit: Edit, truths: OutputSlot, like: layers.Reduce, *axes: OutputSlot)
     reduce = layers.Reduce(ReduceOperation.MAXIMUM, like.keep_dims, like.empty_axes_mean_all)
     found = edit.add(reduce, edit.add(layers.Cast(np.float32), truths), *axes)
     return apply(edit, "greater", found, 0)
+
+
+@rewrite(*_AXES_INPUTS)
+def fix_axes(layer: Layer) -> bool:
+    """OpenVINO needs ranks at compile time. The plan holds only for these axes in any case."""
+    index = _AXES_INPUTS[type(layer)]
+    if index >= len(layer.inputs) or not layer.sources[index].described.holds_sizes:
+        return False
+    layer.inputs[index].connect(Edit(layer).constant(layer.sources[index].described.constant()))
+    return True
+
+
+@rewrite(layers.Quantize)
+def round_before_shifting(layer: layers.Quantize) -> bool:
+    """OpenVINO adds the zero point first, so that an odd one sends halves to the wrong side."""
+    edit, x, y = Edit(layer), layer.sources[0].described, layer.outputs[0]
+    trailing = x.rank - 1 - layer.axis % x.rank if x.rank else 0
+
+    def real(source: OutputSlot) -> OutputSlot:
+        value, shape = edit.add(layers.Cast(np.float32), source), source.described.shape
+        if source is layer.sources[0] or len(shape) > 1:
+            return value
+        lengths = [] if same(product(shape), 1) else [*shape, *[1] * trailing]
+        return edit.add(layers.Reshape(), value, edit.sizes(lengths))
+
+    data, scale, *zero = map(real, layer.sources)
+    codes = apply(edit, "add", apply(edit, "round", apply(edit, "divide", data, scale)), *zero)
+    limits = np.iinfo(y.described.dtype)
+    clip = layers.Activation(layers.ActivationKind.CLIP, limits.min, limits.max)
+    return finish(edit, y, edit.add(layers.Cast(y.described.dtype), edit.add(clip, codes)))
 
 
 @rewrite(layers.Range)
@@ -135,3 +171,26 @@ def pad_before_pooling(layer: layers.Pooling) -> bool:
         average = apply(edit, "divide", pool(PoolingKind.AVERAGE, x, (pre, overhangs), 0), counted)
         parts.append(apply(edit, "multiply", average, share) if share < 1 else average)
     return finish(edit, layer.outputs[0], apply(edit, "add", *parts) if parts[1:] else parts[0])
+
+
+@rewrite(layers.Pad)
+def crop_by_slicing(layer: layers.Pad) -> bool:
+    """With negative padding, OpenVINO can write outside its buffers."""
+    edit, (x, _, *rest) = Edit(layer), layer.sources
+    widths = layer.widths([source.described for source in layer.sources])
+    before, after = ([pair[side] for pair in widths] for side in (0, 1))
+    crops = [maximum(-size, 0) for size in before + after]
+    if all(same(size, 0) for size in crops):
+        return False
+
+    def padded(x: OutputSlot) -> OutputSlot:
+        pads = edit.sizes([maximum(size, 0) for size in before + after])
+        return edit.add(layer.clone(), x, pads, *rest[:1])
+
+    def cropped(x: OutputSlot) -> OutputSlot:
+        shape, rank = x.described.shape, x.described.rank
+        ends = [size - crop for size, crop in zip(shape, crops[rank:], strict=True)]
+        return edit.add(layers.Slice(), x, edit.sizes(crops[:rank]), edit.sizes(ends))
+
+    y = cropped(padded(x)) if layer.mode == "constant" else padded(cropped(x))
+    return finish(edit, layer.outputs[0], y)

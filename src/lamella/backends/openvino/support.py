@@ -8,6 +8,7 @@ from lamella.graph import Kind, Layer, constant_value
 from lamella.layers.attention import AdditiveMask
 from lamella.layers.elementwise import Pointwise
 from lamella.layers.parameters import Rearranging
+from lamella.sizes import maximum, minimum
 
 _TYPES = {"float32", "float16", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64"}
 _ON_ANY_TYPE = {
@@ -70,10 +71,16 @@ def _unsupported_form(layer: Layer) -> str | None:
             return "OpenVINO samples only in two dimensions"
         case layers.Pad(mode="wrap"):
             return "OpenVINO does not pad by wrapping"
+        case layers.Pad(mode="reflect") if _reflects_twice(layer):
+            return "OpenVINO reflects only once"
         case layers.Scatter() if dtype.kind != "f" and layer.reduction == "mean":
             return "OpenVINO rounds a mean of integers differently"
         case layers.Resize() if layer.antialias or layer.exclude_outside or len(layer.inputs) > 2:
             return "OpenVINO has no such filter or region"
+        case layers.Resize() if (
+            layer.aspect_policy != "stretch" or "symmetric" in layer.coordinates
+        ):
+            return "OpenVINO has no such way to place the output"
         case layers.Recurrent() if (
             layer.peepholes or layer.couple_input_forget or layer.clip or layer.activations
         ):
@@ -83,3 +90,11 @@ def _unsupported_form(layer: Layer) -> str | None:
         ):
             return "OpenVINO quantises only whole tensors or along one axis"
     return None
+
+
+def _reflects_twice(layer: layers.Pad) -> bool:
+    described = [source.described for source in layer.sources]
+    pairs = zip(described[0].shape, layer.widths(described), strict=True)
+    return any(
+        maximum(*pads) > maximum(size + minimum(minimum(*pads), 0) - 1, 0) for size, pads in pairs
+    )

@@ -14,7 +14,7 @@ _GATE_ORDERS = ("fico", "icof", "ifco", "ifoc", "iofc")
 
 @operator(*_KINDS)
 def recurrent(node: Node) -> Outputs:
-    """The batch comes first here: data [batch, steps, features], states [batch, directions, units]."""
+    """Batch first: data [batch, steps, features], states [batch, directions, units]."""
     single, settings = node.type.endswith("cell"), node.settings
     layer = layers.Recurrent(
         _KINDS[node.type],

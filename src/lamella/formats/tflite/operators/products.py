@@ -3,9 +3,11 @@
 import struct
 from collections.abc import Sequence
 
+import numpy as np
+
 from lamella import layers
 from lamella.errors import UnsupportedError
-from lamella.formats.codes import rearranged
+from lamella.formats.codes import dequantize, rearranged
 from lamella.formats.compositions import swap_last_axes, transposed_to_size
 from lamella.formats.construction import Outputs
 from lamella.formats.tflite.node import Node, operator
@@ -37,7 +39,13 @@ def _fields(node: Node, fields: Sequence[int], default: int = 0) -> tuple[int, .
 
 def _weights(node: Node, order: tuple[int, ...]) -> OutputSlot:
     node.shape_of(1, len(order))
-    return rearranged(node, layers.Transpose(order), node.input(1))
+    weights, stored, codes = node.input(1), node.declared(1), constant_value(node.raw(1))
+    if codes is not None and stored.quantization and codes.dtype == np.uint8:
+        scale, zero = stored.quantization
+        # Before the format had int8, signed weights for float inputs were labelled uint8.
+        if node.result.dtype.kind == "f" and not zero.any():
+            weights = dequantize(node, node.constant(codes.view(np.int8)), scale, np.zeros((), "i1"))
+    return rearranged(node, layers.Transpose(order), weights)
 
 
 @operator(*_CONVOLUTIONS)
