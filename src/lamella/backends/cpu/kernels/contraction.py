@@ -20,6 +20,7 @@ from lamella.backends.cpu.codegen.values import (
     Lanes,
     Pointer,
     Value,
+    larger,
     smaller,
 )
 from lamella.backends.cpu.kernels.arithmetic import FLOATS, NIBBLES, Arithmetic
@@ -136,7 +137,7 @@ class _Generator:
         prefetcher = None
         if hint(panels * self.panel_size) * self.packed.dtype.itemsize > k.target.cache_bytes // 2:
             following = weights + last_panel * k.size(self.panel_size)
-            passes = (row_count - 1) // tile.rows + 1
+            passes = larger(row_count // tile.rows, 1)
             prefetcher = Prefetcher(k, following, int(self.packed.shape[-1]), passes)
 
         odometer = Odometer(k, k.sizes([span.extent for span in self.row_spans]), first_row)
@@ -152,14 +153,16 @@ class _Generator:
                 if height == tile.rows:
                     self._prefetch_operands(batch, first, group * k.size(self.columns) + column)
                 at = weights + panel * k.size(self.panel_size)
+                # A short tile waits on its own weights, and must not share the bus with others.
+                ahead = prefetcher if height == tile.rows else None
                 if self.stage is None:
-                    sums = self._multiply(starts, height, offset, at, prefetcher)
+                    sums = self._multiply(starts, height, offset, at, ahead)
                 else:
                     for _ in k.when(
                         k.integer(column).equals(0) | k.integer(panel).equals(first_panel)
                     ):
                         self._stage_rows(self.stage, starts, height, offset)
-                    sums = self._multiply_staged(self.stage, height, at, prefetcher)
+                    sums = self._multiply_staged(self.stage, height, at, ahead)
                 self._finish(sums, batch, first, count, group, column)
 
     def _multiply(
