@@ -94,3 +94,32 @@ def test_the_number_of_threads(net):
     finally:
         dnn.setNumThreads(-1)
     assert net._latest.engine.threads == 3
+
+
+class Doubling:
+    def __init__(self, params, blobs):
+        pass
+
+    def getMemoryShapes(self, inputs):  # noqa: N802
+        return inputs
+
+    def forward(self, inputs):
+        raise AssertionError("the back end was to use the node")
+
+    def openvino_node(self, inputs):
+        from openvino import opset13
+
+        return [opset13.add(inputs[0], inputs[0])]
+
+
+@pytest.mark.slow
+def test_a_custom_layer_supplies_its_own_node(cnn):
+    net = dnn.Net()
+    net.addLayerToPrev("twice", "Doubling", dnn.CV_32F, {})
+    net.setInput(cnn.blob)
+    prefer(net, "INFERENCE_ENGINE", "CPU")
+    dnn.registerLayer("Doubling", Doubling)
+    try:
+        np.testing.assert_array_equal(net.forward(), cnn.blob * 2)
+    finally:
+        dnn.unregisterLayer("Doubling")
