@@ -1,0 +1,119 @@
+"""The Halide back end's side of the seam."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lamella import layers
+from lamella.backends.halide import compiler, operations, runtime, schedule_file
+from lamella.backends.halide.lowering import HalideLowering
+from lamella.backends.halide.program import HalideProgram
+from lamella.backends.halide.steps import Steps
+from lamella.backends.seam import Backend, Memory, Precision, Program, Progress, Settings
+from lamella.backends.strided.fusion import elements_of
+from lamella.errors import BackendError
+from lamella.formula.expression import Apply
+from lamella.graph import DType, Kind, Layer, Network
+from lamella.layers.reshaping import Reshaping
+from lamella.optimizer.decompose import can_decompose, decompose
+
+_PRODUCTS = (layers.Convolution, layers.TransposedConvolution, layers.MatMul, layers.Attention)
+_TARGETS = ("cpu", "opencl")
+
+
+class Halide(Backend):
+    """Runs layers as Halide pipelines, on the "cpu" or the "opencl" target.
+
+    `schedule` is the path of a YAML file with schedules for some layers. It is read at once.
+    """
+
+    name = "halide"
+
+    def __init__(self, target: str = "cpu", schedule: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(target, str) or target.lower() not in _TARGETS:
+            raise BackendError(f"Halide has no target {target!r}; choose 'cpu' or 'opencl'")
+        if not isinstance(schedule, str | os.PathLike | None):
+            raise BackendError(f"schedule is {schedule!r}; give the path of a YAML file")
+        self.target, self.schedule = target.lower(), schedule
+        self._on_device = self.target == "opencl"
+        self._file = schedule_file.ScheduleFile()
+        if schedule:
+            self._file = schedule_file.read(schedule, on_device=self._on_device)
+
+    def __repr__(self) -> str:
+        return f"Halide(target={self.target!r}, schedule={self.schedule!r})"
+
+    @property
+    def memory(self) -> Memory:
+        return Memory.DEVICE if self._on_device else Memory.SHARED
+
+    def unavailable(self) -> str | None:
+        return runtime.missing_opencl() if self._on_device else None
+
+    def devices(self) -> Sequence[str]:
+        found = [f"cpu: {compiler.machine(on_device=False, threads=1).target}"]
+        return found + ["opencl: the driver's default device"] * (not runtime.missing_opencl())
+
+    def unsupported(self, layer: Layer) -> str | None:
+        custom = layer.node_builder(self.name) is not None
+        if not custom and (reason := _has_no_kernel(layer)):
+            return reason
+        slots = (*layer.sources, *layer.outputs)
+        if any(slot.description is None for slot in slots):
+            return None
+        if any(slot.described.kind != Kind.TENSOR for slot in slots):
+            return "it needs tensors whose sizes are known before they are computed"
+        if reason := self._lacks(slot.described.dtype for slot in slots):
+            return reason
+        if custom or isinstance(layer, Reshaping | layers.Concat | layers.Scatter):
+            return None
+        if isinstance(layer, _PRODUCTS):
+            dtype = layer.outputs[0].described.dtype
+            floats = dtype in (np.float16, np.float32)
+            return None if floats else f"it has no {dtype} kernel for {layer.type}"
+        elements = elements_of(layer)
+        if elements is None:
+            return f"it has no kernel for this form of {layer.type}"
+        nodes = [node for element in elements for node in element.walk()]
+        for node in (node for node in nodes if isinstance(node, Apply)):
+            if operations.lacks(node.operation, node.dtype, on_device=self._on_device):
+                return f"it has no {node.dtype} {node.operation} on the {self.target} target"
+        return self._lacks(node.dtype for node in nodes)
+
+    def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
+        progress("packing weights", 0, 1)
+        decompose(network)
+        steps = Steps(
+            compiler.machine(on_device=self._on_device, threads=settings.threads), self._file
+        )
+        edges = HalideLowering(steps).lower(network, fusion=settings.fusion)
+        return HalideProgram(steps.machine, settings.threads, steps.written, edges, progress)
+
+    def caveat(self, settings: Settings) -> str | None:
+        if settings.precision == Precision.FP32:
+            return None
+        return f"the halide back end has no {settings.precision} kernels, so it runs in fp32"
+
+    def fingerprint(self) -> str:
+        machine = compiler.machine(on_device=self._on_device, threads=1)
+        return repr((compiler.version(), machine.target, self._file))
+
+    def _lacks(self, types: Iterable[DType]) -> str | None:
+        for dtype in types:
+            # OpenCL devices need not compute in any other float.
+            optional = self._on_device and dtype in (np.float16, np.float64)
+            if optional or dtype not in operations.TYPES:
+                return f"it has no {dtype} kernels on the {self.target} target"
+        return None
+
+
+def _has_no_kernel(layer: Layer) -> str | None:
+    if isinstance(layer, layers.TransposedConvolution) and not can_decompose(layer):
+        return "its weights are not constant"
+    if isinstance(layer, layers.Scatter):
+        return "it has no kernel for a Scatter that averages" if layer.reduction == "mean" else None
+    # A Shape is never run: planning folds it.
+    if type(layer).formula is not Layer.formula or isinstance(layer, (*_PRODUCTS, layers.Shape)):
+        return None
+    return f"it has no kernel for {layer.type}"

@@ -1,0 +1,106 @@
+"""Which kernel each layer gets."""
+
+from collections.abc import Sequence
+
+from lamella import layers
+from lamella.backends.halide import products
+from lamella.backends.halide.kernel import Foreign, Writer, loops_of
+from lamella.backends.halide.loops import Directive, iterations, spread
+from lamella.backends.halide.steps import Steps, is_empty
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.fusion import Fusion, Role, plain_role
+from lamella.backends.strided.lowering import Lowering
+from lamella.backends.strided.views import View
+from lamella.formula.expression import Axis, Expression, Load, apply
+from lamella.formula.functions import checked
+from lamella.graph import Constant, Layer
+from lamella.layers.indexing import ScatterMode
+from lamella.sizes import Size, same
+
+_COMBINERS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+_ON_BOOLS = {"add": "or", "mul": "and"}
+
+
+class HalideLowering(Lowering):
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.least_channels = steps, steps.machine.lanes
+
+    def role_of(self, layer: Layer) -> Role:
+        if layer.node_builder("halide") or isinstance(layer, layers.Attention | layers.Scatter):
+            return Role.ALONE
+        if isinstance(layer, layers.Convolution | layers.MatMul):
+            return Role.HEAD
+        return plain_role(layer)
+
+    def begin(self, layers: tuple[str, ...], operations: Size) -> None:
+        self.steps.begin(layers, operations)
+
+    def weights(self, layer: Constant) -> View:
+        return self.steps.weights(layer.digest, layer.value)
+
+    def assign(self, name: str, target: View, axes: Sequence[Axis], value: Expression) -> None:
+        if self.steps.entry and name not in ("copy", "sizes"):
+            self.steps.assign_by_entry(name, target, axes, value, self.steps.entry)
+        else:
+            self.steps.assign(name, target, axes, value)
+
+    def head(self, layer: Layer, inputs: Sequence[View], fusion: Fusion) -> View:
+        if isinstance(layer, layers.Convolution):
+            return products.convolve(self.steps, layer, inputs, fusion)
+        return products.multiply(self.steps, "matmul", inputs, fusion)
+
+    def alone(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
+        if layer.node_builder("halide"):
+            return self._custom(layer, inputs)
+        if isinstance(layer, layers.Scatter):
+            return [self._scatter(layer, *inputs)]
+        assert isinstance(layer, layers.Attention)
+        return [products.attend(self.steps, layer, inputs)]
+
+    def _custom(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
+        build, dense, outputs = layer.node_builder("halide"), [], []
+        assert build is not None
+        for view in inputs:
+            whole = same(view.offset, 0) and view.is_dense(range(view.rank))
+            buffer = (view if whole else products.arranged(self.steps, view)).buffer
+            dense.append(View(buffer, view.dtype, view.shape, _dense(view).strides))
+        for number, slot in enumerate(layer.outputs):
+            target = View.dense(slot.described.shape, slot.described.dtype)
+            source = Foreign(build, dense, layer.label, number, len(layer.outputs))
+            axes = axes_of(target.shape)
+            self.assign("custom", target, axes, Load(target.dtype, source, axes[::-1]))
+            outputs.append(target)
+        return outputs
+
+    def _scatter(self, layer: layers.Scatter, data: View, indices: View, updates: View) -> View:
+        """Updates that could meet are applied in order, by one thread."""
+        axes, output = axes_of(updates.shape), _dense(data)
+        place: list[Expression]
+        if layer.mode == ScatterMode.ELEMENT:
+            axis = layer.axis % data.rank
+            place, rivals = list(axes), [axes[axis]]
+            place[axis] = checked(indices.tensor[axes], data.shape[axis])
+        else:
+            rivals, sizes = list(axes[: indices.rank - 1]), data.shape[: int(indices.shape[-1])]
+            place = [checked(indices.tensor[[*rivals, n]], size) for n, size in enumerate(sizes)]
+            place += axes[len(rivals) :]
+        self.steps.check_indices(place)
+        self.copy(data, output)
+        if is_empty(axes):
+            return output
+        value = updates.tensor[axes]
+        if layer.reduction != "none":
+            names = _COMBINERS | (_ON_BOOLS if output.dtype.kind == "b" else {})
+            value = apply(names[layer.reduction], output.tensor[place], value)
+        free = [axis for axis in axes if axis not in rivals] or [*axes_of((1,))]
+        loops = loops_of([Run((axis,), axis.extent) for axis in (*free, *rivals)])
+        machine, store = self.steps.machine, Access.of(output, place)
+        outer = {loop.name: loop.extent for loop in loops[len(rivals) :]}
+        directives: list[Directive] = spread(machine, outer, 8 * iterations(rivals))
+        writer = Writer(machine, Accesses([value], store))
+        self.steps.add("scatter", writer.placed(store, loops, value, directives))
+        return output
+
+
+def _dense(like: View) -> View:
+    return View.dense(like.shape, like.dtype)

@@ -1,0 +1,190 @@
+"""Linking Halide's runtime and kernels into this process, and the memory that they work on.
+
+Halide's own JIT could neither store its code nor give two engines different numbers of threads.
+So kernels are compiled ahead of time, and llvmlite links them.
+"""
+
+import collections
+import ctypes
+import ctypes.util
+import functools
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from lamella.backends.halide import compiler
+from lamella.errors import BackendError
+from lamella.graph import Array, DType
+
+_POINTER = ctypes.c_void_p
+_Handler = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_char_p)
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER)
+_HOST_DIRTY, _DEVICE_DIRTY = 1, 2
+_TYPE_CODES = {"i": 0, "u": 1, "b": 1, "f": 2}
+_ON_HOST = {
+    "halide_set_error_handler": ctypes.CFUNCTYPE(_POINTER, _Handler),
+    "halide_set_num_threads": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int),
+}
+_ON_DEVICE = {
+    "halide_opencl_device_interface": ctypes.CFUNCTYPE(_POINTER),
+    "halide_device_malloc": ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, _POINTER),
+    "halide_copy_to_device": ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, _POINTER),
+    "halide_copy_to_host": ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER),
+    "halide_device_sync": ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER),
+    "halide_device_free": ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER),
+}
+
+_runtimes: dict[tuple[int, str, int], "Runtime"] = {}
+_opencl_opened_in: set[int] = set()
+
+
+class Descriptor(ctypes.Structure):
+    """A `halide_buffer_t`."""
+
+    _fields_ = (
+        ("device", ctypes.c_uint64),
+        ("device_interface", _POINTER),
+        ("host", _POINTER),
+        ("flags", ctypes.c_uint64),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("dimensions", ctypes.c_int32),
+        ("dim", ctypes.POINTER(ctypes.c_int32)),
+        ("padding", _POINTER),
+    )
+
+    @staticmethod
+    def of(dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> "Descriptor":
+        """For a tensor whose axes are given as NumPy orders them. It has no memory yet."""
+        axes = list(zip(shape, strides, strict=True))[::-1]
+        words = [word for extent, stride in axes for word in (0, extent, stride, 0)]
+        return Descriptor(
+            code=_TYPE_CODES[dtype.kind],
+            bits=8 * dtype.itemsize,
+            lanes=1,
+            dimensions=len(axes),
+            dim=(ctypes.c_int32 * len(words))(*words),
+        )
+
+
+class Runtime:
+    """One copy of Halide's runtime, with a thread pool of its own."""
+
+    def __init__(self, target: str, threads: int, *, on_device: bool) -> None:
+        self.on_device, self.process = on_device, os.getpid()
+        self._errors = collections.deque[bytes](maxlen=4)
+        self._names, self._lock = itertools.count(), threading.Lock()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self._linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+        wanted = _ON_HOST | (_ON_DEVICE if on_device else {})
+        self._library = self._link("runtime", compiler.runtime_object(target), list(wanted))
+        self._functions = {name: form(self._library[name]) for name, form in wanted.items()}
+        # Halide's own handler would abort the process.
+        self._handler = _Handler(lambda _, message: self._errors.append(message))
+        self._functions["halide_set_error_handler"](self._handler)
+        self._functions["halide_set_num_threads"](threads)
+        self.interface = self._functions["halide_opencl_device_interface"]() if on_device else None
+        # Its workers sleep inside this code until the process ends, so it must never be unloaded.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def load(self, code: bytes) -> Any:
+        """A kernel, as a function of an array of pointers. The code goes when the function does."""
+        name = f"{compiler.ENTRY}_argv"
+        library = self._link(f"kernel{next(self._names)}", code, [name], "runtime")
+        function: Any = _Entry(library[name])
+        function.library = library
+        return function
+
+    def call(self, name: str, buffer: Descriptor, *others: Any) -> None:
+        self.check(self._functions[name](None, ctypes.addressof(buffer), *others))
+
+    def check(self, status: int) -> None:
+        if status:
+            messages = [self._errors.popleft() for _ in range(len(self._errors))]
+            cause = " ".join(b" ".join(messages).decode(errors="replace").split())
+            raise BackendError(f"Halide failed with code {status}: {cause[:600]}")
+
+    def _link(self, name: str, code: bytes, exports: list[str], *libraries: str) -> Any:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for library in libraries:
+            builder.add_jit_library(library)
+        for symbol in exports:
+            builder.export_symbol(symbol)
+        try:
+            with self._lock:
+                return builder.link(self._linker, name)
+        except RuntimeError as error:
+            raise BackendError(f"Halide's code cannot be linked here: {error}") from None
+
+
+def runtime_for(target: str, threads: int, *, on_device: bool) -> Runtime:
+    """A forked child gets its own, because the workers of its parent's are gone."""
+    process = os.getpid()
+    if on_device:
+        if _opencl_opened_in - {process}:
+            raise BackendError(
+                "OpenCL cannot be used after a fork; start processes with multiprocessing's 'spawn'"
+            )
+        if reason := missing_opencl():
+            raise BackendError(reason)
+        _opencl_opened_in.add(process)
+    key = (process, target, 1 if on_device else threads)
+    if key not in _runtimes:
+        _runtimes.setdefault(key, Runtime(target, key[2], on_device=on_device))
+    return _runtimes[key]
+
+
+@functools.cache
+def missing_opencl() -> str | None:
+    """Why Halide would find no OpenCL device. Its runtime uses the library that this loads."""
+    remedy = "install your device's OpenCL driver, or PoCL to run on the processor"
+    name, count = ctypes.util.find_library("OpenCL"), ctypes.c_uint(0)
+    if name is None:
+        return f"there is no OpenCL library; {remedy}"
+    ctypes.CDLL(name, ctypes.RTLD_GLOBAL).clGetPlatformIDs(0, None, ctypes.byref(count))
+    return None if count.value else f"there is no OpenCL platform; {remedy}"
+
+
+class DeviceBlock:
+    """Bytes on the OpenCL device."""
+
+    def __init__(self, runtime: Runtime, size: int) -> None:
+        self.runtime, self.size = runtime, size
+        self._whole = _bytes(max(size, 8))
+        runtime.call("halide_device_malloc", self._whole, runtime.interface)
+        weakref.finalize(self, _free, runtime, self._whole).atexit = False
+
+    def attach(self, descriptor: Descriptor) -> Descriptor:
+        descriptor.device = self._whole.device
+        descriptor.device_interface = self._whole.device_interface
+        return descriptor
+
+    def write(self, array: Array) -> None:
+        self._copy("halide_copy_to_device", array, _HOST_DIRTY, self.runtime.interface)
+
+    def read(self, array: Array) -> None:
+        self._copy("halide_copy_to_host", array, _DEVICE_DIRTY)
+
+    def _copy(self, name: str, array: Array, newer: int, *others: Any) -> None:
+        if array.size:
+            part = self.attach(_bytes(array.nbytes))
+            part.host, part.flags = array.ctypes.data, newer
+            self.runtime.call(name, part, *others)
+
+
+def _bytes(size: int) -> Descriptor:
+    return Descriptor.of(np.dtype(np.uint8), [size], [1])
+
+
+def _free(runtime: Runtime, whole: Descriptor) -> None:
+    if runtime.process == os.getpid():
+        runtime.call("halide_device_free", whole)
