@@ -21,7 +21,7 @@ def settle_shapes(
 ) -> dict[str, tuple[int, ...]]:
     """A shape for each input that needs one and is not `given`.
 
-    Sizes of one name agree, and an open first axis is 1.
+    Sizes of one name agree, an open first axis is 1, and others are those that the file states.
     """
     if not isinstance(given, Mapping | None):
         raise InputError(f"expected a dict of inputs by name, but got {type(given).__name__}")
@@ -93,8 +93,13 @@ def _settled_shape(
         raise OpenSizeError(f"input {spec.name!r} is a {spec}, which cannot be made up")
     if spec.name in shapes:
         return shapes[spec.name]
-    known = [sizes.get(axis) if isinstance(axis, str) else axis for axis in spec.shape or ()]
-    if spec.shape is None or None in known[1:]:
+    likely = spec.likely_shape
+    stated = [
+        sizes[axis] if isinstance(axis, str) and axis in sizes else size
+        for axis, size in zip(spec.shape or likely or (), likely or (), strict=True)
+    ]
+    known = [size if isinstance(size, int) else None for size in stated]
+    if likely is None or None in known[1:]:
         example = [size or (128 if axis else 1) for axis, size in enumerate(known)]
         example = example or [1, 3, 224, 224]
         raise OpenSizeError(

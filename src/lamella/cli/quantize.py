@@ -141,7 +141,7 @@ def _on_made_up_inputs(
     network: Network, small: Network, shapes: dict[str, tuple[int, ...]], threads: int | None
 ) -> quantization.Report | None:
     specs = [edge.spec for edge in network.inputs]
-    later = itertools.chain.from_iterable((spec.shape or ())[1:] for spec in specs)
+    later = itertools.chain.from_iterable((spec.likely_shape or ())[1:] for spec in specs)
     usual = {} if shapes else {size: (_OPEN_SIZE,) for size in later if isinstance(size, str)}
     try:
         inputs = made_up_inputs(specs, None, usual | shapes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -30,6 +30,7 @@ class TensorSpec:
     """An input or output as its model declares it.
 
     A size is a number, a name, or None. A `shape` or `dtype` of None is not known in advance.
+    `usual_shape` is the one that the file states for an input that takes others too.
     """
 
     name: str
@@ -37,6 +38,21 @@ class TensorSpec:
     shape: DeclaredShape | None
     kind: Kind = Kind.TENSOR
     optional: bool = False
+    usual_shape: tuple[int, ...] | None = field(default=None, repr=False)
+
+    @property
+    def likely_shape(self) -> DeclaredShape | None:
+        """The declared shape, with the usual sizes in the place of open ones."""
+        if self.shape is None or self.usual_shape is None:
+            return self.usual_shape or self.shape
+        if len(self.shape) != len(self.usual_shape):
+            return self.shape
+        pairs = zip(self.shape, self.usual_shape, strict=True)
+        # A deploy file's batch size, often 10, says nothing of what the model was trained on.
+        return tuple(
+            size if isinstance(size, int) or axis == 0 else usual
+            for axis, (size, usual) in enumerate(pairs)
+        )
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if s is None else s for s in self.shape]

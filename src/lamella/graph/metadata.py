@@ -1,6 +1,9 @@
 """What a model says about itself."""
 
+import json
 from dataclasses import dataclass, field
+
+_USUAL_SHAPES = "lamella.usual_shapes"
 
 
 @dataclass
@@ -19,3 +22,19 @@ class Metadata:
     usual_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # The nodes that have no name in the file, and so go by that of their first output.
     unnamed_nodes: set[str] = field(default_factory=set)
+
+    def stored_properties(self) -> dict[str, str]:
+        """The properties, and one for the usual shapes, which files have no other place for."""
+        shapes = {name: list(map(int, shape)) for name, shape in self.usual_shapes.items()}
+        return self.properties | ({_USUAL_SHAPES: json.dumps(shapes)} if shapes else {})
+
+    def restore_properties(self, stored: dict[str, str]) -> None:
+        """The reverse. A note that makes no sense as shapes stays a mere property."""
+        self.properties = dict(stored)
+        try:
+            shapes = {name: tuple(x) for name, x in json.loads(stored[_USUAL_SHAPES]).items()}
+        except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
+            return
+        if all(type(size) is int and 0 < size < 2**31 for x in shapes.values() for size in x):
+            self.usual_shapes = shapes
+            del self.properties[_USUAL_SHAPES]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,11 @@ class Input(_Edge):
     """A tensor that the caller supplies. What it declares is checked on every run."""
 
     arity = (0, 0)
+
+    @property
+    def spec(self) -> TensorSpec:
+        usual = {} if self.network is None else self.network.metadata.usual_shapes
+        return replace(super().spec, usual_shape=usual.get(self.name))
 
 
 class Output(_Edge):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 _CHANNEL_COUNTS = (3, 1, 4)  # The likeliest first.
+_MOST_PIXELS = 2**27  # For a size that comes from the model's file.
 
 
 class Fit(StrEnum):
@@ -45,7 +46,7 @@ class Preparation:
     integer input gets levels from 0 to 255.
     """
 
-    size: tuple[int, int] | None = None  # Height and width. By default, open ones keep their own.
+    size: tuple[int, int] | None = None  # Height, width. By default the model's, or the picture's.
     fit: Fit = Fit.CROP
     scale: float | None = None
     mean: Sequence[float] | None = None  # One number, or one a channel in the order red first.
@@ -60,7 +61,7 @@ class Preparation:
 
     def apply(self, image: Image, spec: TensorSpec) -> Array:
         """The picture as a batch of one, in the input's size, layout and element type."""
-        form = _form_of(spec)
+        form = _form_of(spec if self.size else replace(spec, shape=spec.likely_shape))
         levels = _levels(self._resized(plain_colours(image), form, spec), form.channels)
         scale, mean, deviation = self.normalisation(spec)
         values = (levels * scale - np.array(mean)) / np.array(deviation)
@@ -113,6 +114,11 @@ class Preparation:
             width or max(round(image.width * zoom), 1),
             height or max(round(image.height * zoom), 1),
         )
+        if self.size is None and size[0] * size[1] > _MOST_PIXELS and size != image.size:
+            raise InputError(
+                f"input {spec.name!r} asks for a picture of {size[1]}x{size[0]}, which is too "
+                "large to prepare; give a size, or pass an array"
+            )
         if self.fit == Fit.CROP and height and width:
             return ImageOps.fit(image, size, Image.Resampling.BICUBIC)
         return image.resize(size, Image.Resampling.BICUBIC)

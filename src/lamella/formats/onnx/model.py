@@ -49,7 +49,7 @@ def _metadata(proto: ModelProto) -> Metadata:
         # Protobuf gives bytes for a string that is not UTF-8.
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    return Metadata(
+    metadata = Metadata(
         name=text(proto.graph.name),
         description=text(proto.doc_string),
         graph_description=text(proto.graph.doc_string),
@@ -57,9 +57,10 @@ def _metadata(proto: ModelProto) -> Metadata:
         producer_version=text(proto.producer_version),
         domain=text(proto.domain),
         version=proto.model_version,
-        properties={text(entry.key): text(entry.value) for entry in proto.metadata_props},
         unnamed_nodes={x for node in proto.graph.node if not node.name for x in node.output},
     )
+    metadata.restore_properties({text(x.key): text(x.value) for x in proto.metadata_props})
+    return metadata
 
 
 def _parse(source: Path | bytes) -> ModelProto:

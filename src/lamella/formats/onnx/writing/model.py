@@ -104,7 +104,7 @@ def _describe(model: ModelProto, metadata: Metadata) -> None:
     model.producer_name = metadata.producer or "lamella"
     model.producer_version, model.domain = metadata.producer_version, metadata.domain
     model.model_version = metadata.version
-    for key, value in metadata.properties.items():
+    for key, value in metadata.stored_properties().items():
         model.metadata_props.add(key=str(key), value=str(value))
 
 
