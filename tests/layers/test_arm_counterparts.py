@@ -11,6 +11,9 @@ import lamella
 from lamella import ModelError, UnsupportedError, layers
 from lamella.layers import Elementwise, Reduce
 from tests.support.building import assert_close, chain, normal, run
+from tests.support.saving import assert_survives
+
+ROOT = Path(__file__).parents[2]
 
 X = normal(2, 4, 6, 4)  # In NHWC, where a layout matters.
 V, W, POSITIVE = normal(4, seed=1), normal(4, 4, 3, 3, seed=2), abs(normal(4, seed=3)) + 0.5
@@ -182,30 +185,53 @@ CASES = [
         interleaved([X @ W[..., i, j] for i in range(2) for j in range(2)]),
     ),
 ]
-# These have tests of their own: in this file, or in that named after their counterpart.
-ELSEWHERE = {"Debug", "DetectionPostProcess", "Merge", "QuantizedLstm", "Switch", "StandIn"}
-STEPS = {"Input", "Output", "MemCopy", "MemImport", "PreCompiled"}
+CROSSINGS = "runtime/test_placement.py::test_neighbours_form_subgraphs_with_steps_between_them"
+HERE = "layers/test_arm_counterparts.py"
+ELSEWHERE = {
+    "Input": f"{HERE}::test_a_counterpart",
+    "Output": f"{HERE}::test_a_counterpart",
+    "StandIn": f"{HERE}::test_a_stand_in_validates_but_does_not_compile",
+    "MemCopy": CROSSINGS,
+    "MemImport": CROSSINGS,
+    "PreCompiled": CROSSINGS,
+    "QuantizedLstm": "layers/test_integer_lstm.py::test_a_step_is_within_one_code",
+    "Debug": "layers/test_debug.py::test_watching_prints_every_tensor_on_every_run",
+    "DetectionPostProcess": "layers/test_detection.py::test_both_kinds_of_suppression",
+    "Merge": "layers/test_routing.py::test_an_input_chooses_and_the_dead_path_does_not_run",
+    "Switch": "layers/test_routing.py::test_an_input_chooses_and_the_dead_path_does_not_run",
+}
 
 
-@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("build", "expected"), [pytest.param(*c[1:], id=c[0]) for c in CASES])
-def test_a_counterpart(build, expected, backend):
+def built(build):
     network = lamella.Network()
 
     def add(layer, *inputs):
         return network.add(layer.clone(), *inputs)
 
     network.add_output("y", build(add, network.add_input("x", X.shape)))
-    assert_close(run(network, X, backends=[backend, "reference"]), expected, 2e-5)
+    return network
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("build", "expected"), [pytest.param(*c[1:], id=c[0]) for c in CASES])
+def test_a_counterpart(build, expected, backend):
+    assert_close(run(built(build), X, backends=[backend, "reference"]), expected, 2e-5)
+
+
+@pytest.mark.parametrize("build", [pytest.param(case[1], id=case[0]) for case in CASES])
+def test_a_counterpart_survives_saving(build):
+    assert_survives(built(build), {"x": X})
 
 
 def test_the_map_has_all_58_types_and_each_has_a_test():
-    page = (Path(__file__).parents[2] / "docs" / "spec-map.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "spec-map.md").read_text(encoding="utf-8")
     table = page.split("### Layer types")[1].split("###")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     listed = {name for cell in cells for name in re.findall(r"\w+", cell)}
-    assert listed == {case[0] for case in CASES} | ELSEWHERE | STEPS
+    assert listed == {case[0] for case in CASES} | set(ELSEWHERE)
     assert len(listed) == 58
+    for file, test in (place.split("::") for place in ELSEWHERE.values()):
+        assert f"def {test}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")
 
 
 def test_fake_quantization_rounds_halves_away_from_zero():

@@ -5,6 +5,7 @@ import pytest
 
 import lamella
 from lamella import ModelError, layers
+from tests.support.saving import assert_survives
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -43,6 +44,13 @@ def test_a_step_is_within_one_code(backend):
     found = engine.run({"data": data, "cell": cell, "previous": previous})
     assert (found["cell"].dtype, found["output"].dtype) == (np.int16, np.uint8)
     assert abs(found["cell"] - new).max() <= 1 and abs(found["output"] - output).max() <= 1
+
+
+def test_a_step_survives_saving():
+    random = np.random.default_rng(2)
+    data, previous = (random.integers(0, 256, (3, width), np.uint8) for width in (5, 6))
+    cell = random.integers(-4000, 4000, (3, 6), np.int16)
+    assert_survives(lstm(), {"data": data, "cell": cell, "previous": previous})
 
 
 @pytest.mark.parametrize(
