@@ -57,8 +57,9 @@ class Budget:
 
     def most(self, name: str) -> int:
         if name == "memory_bytes":
-            self._memory = usable_memory() if self._memory is None else self._memory
-        most: int = self._memory if name == "memory_bytes" else getattr(self.limits, name)
+            most = self._memory = usable_memory() if self._memory is None else self._memory
+        else:
+            most = getattr(self.limits, name)
         return min(most, _ADDRESSABLE) if name.endswith("bytes") else most
 
     def check(self, name: str, amount: int, what: str) -> None:

@@ -94,7 +94,9 @@ class Stage:
         inputs = list(map(_describe, values))
         with self.context.lock:
             try:
-                bound = self._bind_known(inputs) or (self.plan(inputs) and self._bind_known(inputs))
+                bound = self._bind_known(inputs)
+                if bound is None and self.plan(inputs) is not None:
+                    bound = self._bind_known(inputs)
             except ModelError as error:
                 raise InputError(f"the model cannot run on these inputs: {error}") from None
             if bound is None:  # Planning wants values that are on a device.
