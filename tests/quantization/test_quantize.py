@@ -145,8 +145,35 @@ def test_excluded_layers_keep_float_weights(network, exclude, floats):
     assert [n for n in names if small.layer(n).sources[1].layer.type == "Constant"] == floats
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", None])
+def test_the_bias_takes_back_the_mean_error_of_rounded_weights(layout):
+    x = abs(normal(*layers.Layout(layout or "NHWC").arrange(30, 64, (4, 4)))) + 2
+    place = {"groups": 2, "dilation": 3, "pre_padding": 3, "post_padding": 3, "layout": layout}
+
+    def mean_error(*bias):
+        network = lamella.Network()
+        layer = layers.Convolution(**place) if layout else layers.MatMul()
+        weights = normal(6, 32, 3, 3) if layout else normal(64, 6)
+        network.add(layer, network.add_input("x", x.shape), weights, *bias, name="product")
+        network.add_output("y", layer)
+        small = lamella.quantize(network, [x])
+        small.outputs[0].inputs[0].connect(small.layer("product").outputs[0])
+        difference = computed(small, {"x": x})[0] - computed(network, {"x": x})[0]
+        return np.linalg.norm(difference.mean((0, 2, 3) if layout == "NCHW" else (0, 1, 2)))
+
+    assert mean_error(normal(6)) < 0.2 * mean_error()
+
+
+def test_a_matrix_product_that_only_float_layers_read_gives_floats():
+    network = dense(normal(4, 3))
+    network.insert(layers.Softmax(), after=network.layer("dense"))
+    small = lamella.quantize(network, [normal(50, 4)])
+    assert small.outputs[0].sources[0].layer.sources[0].layer is small.layer("dense")
+    assert loss(network, small, {"x": normal(9, 4) * 0.7}) < 0.02
+
+
 def test_percentiles_resist_an_outlier():
-    network, spoilt = dense(normal(16, 4)), normal(20_000, 16)
+    network, spoilt = dense(normal(16, 4), normal(4)), normal(20_000, 16)
     spoilt[0, 0] = 1e6
     feed = {"x": normal(50, 16)}
     losses = [

@@ -4,12 +4,14 @@ import math
 import operator
 from collections.abc import Collection
 from enum import StrEnum, auto
+from typing import Any
 
 import numpy as np
 
 from lamella.backends.seam import Progress
 from lamella.errors import InputError
 from lamella.graph import Array, Network, OutputSlot
+from lamella.quantization.drift import Drift
 from lamella.quantization.samples import Samples, blamed_on, stream
 from lamella.runtime import Engine, compile
 
@@ -78,25 +80,36 @@ def observing(network: Network, tensors: Collection[OutputSlot], threads: int | 
 def calibrate(
     network: Network,
     observers: dict[OutputSlot, Extremes],
+    drifts: Collection[Drift],
     samples: Samples | None,
     threads: int | None,
     progress: Progress | None,
 ) -> None:
-    """Show each observer its tensor's values on every sample. Drop those of other types."""
-    engine, tensors, total = None, list(observers), operator.length_hint(samples)
+    """Show each observer its tensor on every sample. Drop those of other types than float32."""
+    tensors = list(dict.fromkeys((*observers, *(drift.tensor for drift in drifts))))
+
+    def observe(values: dict[OutputSlot, Any]) -> None:
+        for tensor, observer in list(observers.items()):
+            if values[tensor] is None:  # It is on a path that this sample does not take.
+                continue
+            if getattr(values[tensor], "dtype", None) != np.float32:
+                del observers[tensor]
+            elif values[tensor].size:
+                observer.add(values[tensor])
+                if not math.isfinite(observer.high - observer.low):
+                    raise InputError(
+                        f"{tensor.layer.label} has NaN or infinite values, which no scale can "
+                        "hold; drop the sample, or exclude the layers next to that one"
+                    )
+        for drift in drifts:
+            if values[drift.tensor] is not None and values[drift.tensor].size:
+                drift.add(values[drift.tensor])
+
+    engine, total = None, operator.length_hint(samples)
     for done, (label, inputs) in enumerate(stream(samples, [x.spec for x in network.inputs]), 1):
         engine = engine or observing(network, tensors, threads)
         with blamed_on(label):
-            for tensor, x in zip(tensors, engine.run(inputs).values(), strict=True):
-                if getattr(x, "dtype", None) != np.float32:
-                    observers.pop(tensor, None)
-                elif x.size and (observer := observers.get(tensor)):
-                    observer.add(x)
-                    if not math.isfinite(observer.high - observer.low):
-                        raise InputError(
-                            f"{tensor.layer.label} has NaN or infinite values, which no scale "
-                            "can hold; drop the sample, or exclude the layers next to that one"
-                        )
+            observe(dict(zip(tensors, engine.run(inputs).values(), strict=True)))
         if progress is not None:
             progress("calibrating", done, max(total, done))
     for tensor, observer in observers.items():

@@ -34,6 +34,12 @@ class Coding(NamedTuple):
         return Coding(self.scale, self.zero_point + shift, dtype)
 
     @property
+    def range(self) -> tuple[float, float]:
+        """The least and the greatest real value."""
+        low = (int(np.iinfo(self.dtype).min) - self.zero_point) * self.scale
+        return low, low + 255 * self.scale
+
+    @property
     def arrays(self) -> tuple[Array, Array]:
         """The second and third inputs of a Quantize or a Dequantize."""
         return np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype)
@@ -59,7 +65,11 @@ def scales_for_bias(bias: Array, input_scale: float) -> Array:
     return least
 
 
+def along(scales: Array, axis: int | None, rank: int) -> Array:
+    return scales.reshape([-1 if other == axis else 1 for other in range(rank)])
+
+
 def weight_codes(weights: Array, scales: Array, axis: int | None) -> Array:
-    steps = weights / scales.reshape([-1 if a == axis else 1 for a in range(weights.ndim)])
+    steps = weights / along(scales, axis, weights.ndim)
     codes: Array = np.rint(steps, out=steps).clip(-_LARGEST_WEIGHT, _LARGEST_WEIGHT).astype(np.int8)
     return codes

@@ -10,9 +10,10 @@ from numpy.typing import DTypeLike
 from lamella import formats
 from lamella.backends.seam import Progress
 from lamella.errors import InputError
-from lamella.graph import DType, Kind, Network, OutputSlot
+from lamella.graph import DType, Kind, Network, OutputSlot, element_type
 from lamella.quantization.calibration import Calibration, Extremes, Percentiles, calibrate
 from lamella.quantization.codes import Coding
+from lamella.quantization.drift import Drift
 from lamella.quantization.dynamic import quantize_dynamically
 from lamella.quantization.preparing import excluded_layers, nothing_to_quantise, prepared
 from lamella.quantization.samples import Samples
@@ -94,7 +95,8 @@ def quantize(
         tensor: Extremes() if calibration == "minmax" else Percentiles(float(percentile))
         for tensor in dict.fromkeys(owners.values())
     }
-    calibrate(result, observers, samples, threads, progress)
+    drifts = {unit: drift for unit in units if (drift := Drift.of(unit.layer))}
+    calibrate(result, observers, drifts.values(), samples, threads, progress)
     codings = {
         tensor: Coding.covering(*observers[owner].range(), codes)
         for tensor, owner in owners.items()
@@ -105,7 +107,7 @@ def quantize(
     for edge in inputs:
         inserter.take_codes(edge, given)
     for unit in units:
-        inserter.insert(unit, per_channel)
+        inserter.insert(unit, per_channel, drifts.get(unit))
     for output, tensor in outputs.items():
         if tensor in codings:
             inserter.give_codes(output, tensor, returned)
@@ -120,4 +122,4 @@ def _chosen_type(argument: str, value: Any, choices: tuple[str, ...]) -> DType:
         name = ""
     if name not in choices:
         raise InputError(f"{argument} must be {' or '.join(choices)}, but is {value!r}")
-    return np.dtype(name)
+    return element_type(name)

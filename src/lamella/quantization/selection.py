@@ -47,8 +47,12 @@ def select(
             coded.update(unit.inputs, unit.outputs)
     # Rounding a result that only float layers read would lose accuracy and gain no speed.
     needed, kept = set(wanted), []
+    results = {output.sources[0] for output in network.outputs}
     for unit in reversed(units):
         if unit.weighted or not needed.isdisjoint(unit.outputs):
+            if isinstance(unit.layer, layers.MatMul):
+                # Runtimes can give these as floats. A convolution needs codes to use integers.
+                unit.outputs = [y for y in unit.outputs if y in needed or y in results]
             kept.append(unit)
             needed.update(unit.inputs)
     return kept[::-1]

@@ -7,7 +7,8 @@ import numpy as np
 
 from lamella import layers
 from lamella.graph import Array, DType, Network, Output, OutputSlot, constant_value
-from lamella.quantization.codes import Coding, scales_for_bias, weight_codes, weight_scales
+from lamella.quantization.codes import Coding, along, scales_for_bias, weight_codes, weight_scales
+from lamella.quantization.drift import Drift
 from lamella.quantization.selection import Unit
 
 
@@ -41,14 +42,14 @@ class Inserter:
         edge.inputs[0].connect(codes)
         edge.dtype = dtype
 
-    def insert(self, unit: Unit, per_channel: bool) -> None:
+    def insert(self, unit: Unit, per_channel: bool, drift: Drift | None) -> None:
         # A float layer that reads the same input keeps it unrounded.
         for slot, tensor in zip(unit.layer.inputs, unit.inputs, strict=False):
             if tensor not in self._rounded:
                 self._rounded[tensor] = self._round(tensor, tensor)
             slot.connect(self._rounded[tensor])
         if unit.weighted:
-            self._code_weights(unit, per_channel)
+            self._code_weights(unit, per_channel, drift)
         for tensor in unit.outputs:
             readers = tensor.readers
             self._rounded[tensor] = self._round(tensor, tensor)
@@ -60,19 +61,22 @@ class Inserter:
         codes = self._add(layers.Quantize(), tensor.name, source, scale, zero)
         return self._add(layers.Dequantize(), tensor.name, codes, scale, zero)
 
-    def _code_weights(self, unit: Unit, per_channel: bool) -> None:
-        layer, input_scale = unit.layer, self._codings[unit.inputs[0]].scale
+    def _code_weights(self, unit: Unit, per_channel: bool, drift: Drift | None) -> None:
+        layer, coding = unit.layer, self._codings[unit.inputs[0]]
         source, axis = layer.sources[1], _channel_axis(unit) if per_channel else None
         weights, *bias = (x for x in map(constant_value, layer.sources[1:]) if x is not None)
-        scales = weight_scales(weights, axis, scales_for_bias(bias[0], input_scale) if bias else 0)
-        key = source, axis, scales.tobytes()
+        scales = weight_scales(weights, axis, scales_for_bias(bias[0], coding.scale) if bias else 0)
+        codes, key = weight_codes(weights, scales, axis), (source, axis, scales.tobytes())
         if key not in self._weights:
-            codes = weight_codes(weights, scales, axis)
             self._weights[key] = self._stored(f"{layer.name}/weights", codes, scales, axis)
         layer.inputs[1].connect(self._weights[key])
         if bias:
-            steps = np.asarray(scales * np.float32(input_scale))
-            codes = np.rint(bias[0] / steps.astype(np.float64)).astype(np.int32)
+            shifts = bias[0].astype(np.float64)
+            if drift is not None:
+                errors = codes * along(scales, axis, weights.ndim) - weights
+                shifts -= drift.caused_by(errors, *coding.range)
+            steps = np.asarray(scales * np.float32(coding.scale))
+            codes = np.rint(shifts / steps).astype(np.int32)
             stored = self._stored(f"{layer.name}/bias", codes, steps, None if axis is None else 0)
             layer.inputs[2].connect(stored)
 

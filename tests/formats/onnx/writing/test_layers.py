@@ -10,9 +10,11 @@ from lamella import formula as f
 from lamella import layers
 from lamella.formats.onnx.writing.draft import WRITERS
 from lamella.layers.elementwise import Pointwise
+from lamella.layers.quantized_products import NibbleMatMul
 from lamella.layers.recurrent import GateFunction
 from lamella.layers.trees import Comparison, Split
-from tests.support.saving import assert_survives, normal
+from tests.support.agreement import assert_same
+from tests.support.saving import assert_survives, computed, in_onnxruntime, normal
 
 
 def check(layer, x, *rest, other=None, **options):
@@ -43,6 +45,15 @@ def test_every_built_in_layer_has_a_writer():
         layers.Constant,
         layers.Reshaping,
     }
+
+
+def test_so_has_every_layer_that_only_the_optimizer_makes():
+    classes = [lamella.Layer]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    inside = (x for x in classes if x.__module__.startswith(("lamella.layers", "lamella.graph")))
+    leaves = {x for x in inside if not x.__subclasses__()}
+    assert leaves - set(WRITERS) <= {layers.Input, layers.Output, layers.Constant}
 
 
 PLACEMENTS = [
@@ -128,6 +139,11 @@ CASES = {
         layers.Attention(causal="lower_right", softcap=2.0),
         *(normal(2, 4, 3, 5), normal(2, 2, 6, 5), normal(2, 2, 6, 7), normal(3, 6)),
     ),
+    "nibbles": (
+        NibbleMatMul(),
+        normal(3, 32),
+        NibbleMatMul.blocks(np.arange(160).reshape(32, 5) * 7 % 16, ROW[:2], ROW[1:]),
+    ),
     "scales that broadcast": (layers.Dequantize(), WHOLE.astype(np.int8), abs(ROW[:, :1])),
     "one scale, many zeros": (layers.Quantize(), ROW, np.float32([0.1]), SIGNS.astype(np.int8)),
     "old nearest": (
@@ -137,6 +153,10 @@ CASES = {
     "tensorflow's nearest": (
         layers.Resize("nearest", "tf_half_pixel_for_nn", "floor", axes=(1, 2)),
         *(normal(1, 4, 6, 2), np.int32([8, 3])),
+    ),
+    "linear without the outside": (
+        layers.Resize("linear", exclude_outside=True),
+        *(normal(1, 2, 3, 4), np.float32([1, 1, 2, 3])),
     ),
     "grid in pixels": (
         layers.GridSample(units="pixels"),
@@ -168,11 +188,20 @@ def test_compositions(name):
 
 @pytest.mark.parametrize("operation", ["expm1", "log1p"])
 def test_functions_that_are_for_small_numbers_keep_their_digits(operation):
-    from tests.support.saving import in_onnxruntime
-
     x = np.float32([1e-20, -1e-9, 1e-4, -0.3, 0.7, 20, np.inf])
     (y,) = in_onnxruntime(check(layers.Elementwise(operation), x), {"x": x})
     np.testing.assert_allclose(y, getattr(np, operation)(x), rtol=2e-6)
+
+
+def test_resizing_some_axes_passes_onnxruntimes_optimiser():
+    network = lamella.Network()
+    x = network.add_input("x", ("n", 4, 4, 2))
+    x = network.add(layers.Convolution(layout="NHWC"), x, normal(2, 2, 1, 1))
+    x = network.add(layers.Resize("linear", axes=(1, 2)), x, np.int64([8, 6]))
+    network.add_output("y", network.add(layers.Pooling("max", 2, layout="NHWC"), x))
+    feed = {"x": normal(3, 4, 4, 2)}
+    model = assert_survives(network, feed)
+    assert_same(in_onnxruntime(model, feed, optimise=True), computed(network, feed), 1e-5)
 
 
 @pytest.mark.parametrize("flags", [(True, False), (False, True), (True, True)])

@@ -14,6 +14,8 @@ from lamella.graph.specialise import specialise
 from lamella.optimizer import optimize
 from lamella.sizes import Trace
 from tests.support.agreement import assert_same, parse
+from tests.support.growing_graph import magnitude
+from tests.support.random_graphs import TOLERANCE, generate
 from tests.support.saving import assert_survives, computed, in_onnxruntime, normal
 
 CLASSIFIER = """
@@ -181,3 +183,19 @@ def test_an_unregistered_layer_is_refused_with_the_remedy():
         lamella.UnsupportedError, match=r"'blend'.*register_layer\('Blend', Blend\)"
     ):
         to_model_proto(with_blend())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks_before_and_after_optimising(seed):
+    network, feeds = generate(seed)
+    optimised = network.copy()
+    optimize(optimised)
+    for form in (network, optimised):
+        model = to_model_proto(form)
+        again = lamella.load(model.SerializeToString())
+        for feed in feeds:
+            for results in (computed(again, feed), in_onnxruntime(model, feed)):
+                for y, expected in zip(results, computed(network, feed), strict=True):
+                    assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
+                    slack = TOLERANCE * magnitude(expected)
+                    assert y == pytest.approx(expected, abs=slack, nan_ok=True)

@@ -4,9 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.values import Value
+from lamella.graph.terminals import Dead
 
 
 def where_alive(
@@ -30,6 +33,11 @@ def _optionals(draft: Draft, condition: Value, arm: Draft, results: Sequence[Val
         arm.give(y if y.optional else arm.add("Optional", y))
         other.give(other.add("Optional", type=Value(y.dtype, y.shape, y.kind).type_proto()))
     return draft.branch(condition, arm, other)
+
+
+@writes(Dead)
+def dead(draft: Draft, layer: Dead) -> Value:
+    return draft.add("Optional", type=Value(np.dtype(np.float32)).type_proto())
 
 
 @writes(layers.Switch)

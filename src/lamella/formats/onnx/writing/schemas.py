@@ -1,7 +1,7 @@
 """Asking ONNX's definitions which opset a node needs, and what it gives."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def definitions(domain: str, operator: str, opset: int) -> list[defs.OpSchema]:
     return list(found.values())
 
 
-def parameter(formal: list[Any], index: int) -> Any:
+def parameter(formal: Sequence[Any], index: int) -> Any:
     """An input or output of a definition. The last stands for any further ones."""
     return formal[min(index, len(formal) - 1)]
 
@@ -102,8 +102,8 @@ def add_attributes(proto: NodeProto, attributes: Mapping[str, Any]) -> None:
 def _implied_type(schema: defs.OpSchema, node: Node, index: int) -> DType | None:
     """An output's element type, where it follows without knowing every input's."""
     formal = parameter(schema.outputs, index)
-    if isinstance(node.attributes.get("to"), np.dtype):
-        return np.dtype(node.attributes["to"])
+    if isinstance(target := node.attributes.get("to"), np.dtype):
+        return target
     if len(formal.types) == 1 and (only := next(iter(formal.types))).startswith("tensor("):
         return element_type_of(TensorProto.DataType.Value(only[7:-1].upper()))
     for place, value in enumerate(node.inputs):

@@ -1,7 +1,7 @@
 """Traced sizes as nodes that compute them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,8 @@ class Sizes:
     def _compute(self, size: Traced) -> Value:
         draft, operands = self._draft, size.operands
 
-        def chain(operator: str, values: Any) -> Value:
-            return functools.reduce(functools.partial(draft.add, operator), values)
+        def chain(operator: str, values: Iterable[Any]) -> Value:
+            return draft.value(functools.reduce(functools.partial(draft.add, operator), values))
 
         match size.operation:
             case "sum":

@@ -12,7 +12,7 @@ from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.operators.movement import relabel
 from lamella.formats.onnx.writing.values import Node, Value
 from lamella.formats.onnx.writing.walk import write_layers
-from lamella.graph import Kind, Network, element_type
+from lamella.graph import DeclaredShape, Kind, Network, element_type
 
 
 def _write_body(draft: Draft, body: Network, inputs: Sequence[Value]) -> list[Value]:
@@ -22,9 +22,9 @@ def _write_body(draft: Draft, body: Network, inputs: Sequence[Value]) -> list[Va
     if len(inputs) != len(body.inputs):
         raise ModelError(f"the body takes {len(body.inputs)} inputs, but is given {len(inputs)}")
     results = write_layers(draft, body, inputs)
-    for edge, value in zip(body.outputs, results, strict=True):
-        if value.dtype is None:
-            value.dtype, value.kind, value.optional = edge.dtype, edge.kind, edge.optional
+    for output, y in zip(body.outputs, results, strict=True):
+        if y.dtype is None:
+            y.dtype, y.kind, y.optional = output.dtype, output.kind, output.optional
     return results
 
 
@@ -49,7 +49,7 @@ def branch(draft: Draft, layer: layers.If, condition: Value, *captures: Value) -
 def loop(draft: Draft, layer: layers.Loop, trips: Value, condition: Value, *rest: Value) -> Any:
     carried, captures = rest[: layer.carried], rest[layer.carried :]
     # Assume that what is carried keeps its rank, and try again without each one that does not.
-    shapes = [
+    shapes: list[DeclaredShape | None] = [
         (None,) * x.rank if x.rank is not None and x.kind == Kind.TENSOR else None for x in carried
     ]
     while True:

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from lamella import layers
+from lamella.errors import UnsupportedError
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.formulas import write_expression
 from lamella.formats.onnx.writing.operators.windows import write_convolution
 from lamella.formats.onnx.writing.values import Value
 from lamella.formula.expression import Load
 from lamella.graph import element_type
+from lamella.layers.quantized_products import NibbleMatMul
 
 
 @writes(layers.Quantize, layers.Dequantize)
@@ -30,7 +33,8 @@ def scaled(
     if not layer.block_size and any((p.rank or 0) > 1 for p in parameters):
         # ONNX's parameters do not broadcast.
         loads = [Load(np.dtype(v.dtype or np.float32), v, ()) for v in (x, *parameters)]
-        return write_expression(draft, layer.expression(*loads[:2], [*loads[2:], None][0]))
+        data, scale, *zero = loads
+        return write_expression(draft, layer.expression(data, scale, zero[0] if zero else None))
     dtype = None if layer.dtype is None else element_type(layer.dtype)
     attributes: dict[str, Any] = {
         "axis": axis,
@@ -69,6 +73,22 @@ def integer_matmul(draft: Draft, layer: layers.QuantizedMatMul, *inputs: Value) 
 def integer_convolution(draft: Draft, layer: layers.QuantizedConvolution, *inputs: Value) -> Value:
     fill = inputs[2] if len(inputs) > 2 else None
     return write_convolution(draft, layer, "ConvInteger", inputs, fill)
+
+
+@writes(NibbleMatMul)
+def nibble_matmul(draft: Draft, layer: NibbleMatMul, a: Value, packed: Value) -> Value:
+    blocks = packed.constant
+    if blocks is None:
+        raise UnsupportedError("its weights must be a constant")
+    words, columns = blocks[:, 2:, None], blocks.shape[-1]
+    codes = (words >> 4 * np.arange(8, dtype=np.int32)[:, None] & 15).astype(ml_dtypes.uint4)
+    scales, offsets = (blocks[:, row].view(np.float32) for row in (0, 1))
+    size = 8 * words.shape[1]
+    scaled = draft.add(
+        "DequantizeLinear", codes.reshape(-1, columns), scales, axis=0, block_size=size
+    )
+    weights = draft.add("Add", draft.reshape(scaled, [-1, size, columns]), offsets[:, None])
+    return draft.add("MatMul", a, draft.reshape(weights, [-1, columns]))
 
 
 @writes(layers.Pack)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lamella import layers
-from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.draft import Draft, Operand, writes
 from lamella.formats.onnx.writing.values import Value
 from lamella.formula.operations import kind_of
 
@@ -13,6 +13,12 @@ def resize(draft: Draft, layer: layers.Resize, x: Value, target: Value, *region:
     by_scales = target.dtype is None or kind_of(target.dtype) == "f"
     target = draft.cast(target, np.float32 if by_scales else np.int64)
     nearest, coordinates = layer.mode == "nearest", str(layer.coordinates)
+    # With only two taps, leaving one out is the same as repeating the edge.
+    wide = layer.mode == "cubic" or (layer.antialias and not nearest)
+    axes = list(layer.axes or ())
+    if axes and x.rank and not region and (by_scales or layer.aspect_policy == "stretch"):
+        # onnxruntime's optimiser mishandles a list of axes, and older runtimes lack it.
+        target, axes = _for_all_axes(draft, x, target, axes, by_scales), []
 
     def write(x: Value, target: Value, rounding: str) -> Value:
         shifted = nearest and (coordinates, rounding) == ("tf_half_pixel_for_nn", "floor")
@@ -24,10 +30,10 @@ def resize(draft: Draft, layer: layers.Resize, x: Value, target: Value, *region:
             mode=str(layer.mode),
             coordinate_transformation_mode="half_pixel" if shifted else coordinates,
             nearest_mode=("round_prefer_ceil" if shifted else rounding) if nearest else None,
-            axes=None if layer.axes is None else list(layer.axes),
+            axes=axes,
             keep_aspect_ratio_policy=None if by_scales else str(layer.aspect_policy),
             antialias=(layer.antialias and not nearest) or None,
-            exclude_outside=(layer.exclude_outside and not nearest) or None,
+            exclude_outside=(layer.exclude_outside and wide) or None,
             cubic_coeff_a=float(layer.cubic_coefficient) if layer.mode == "cubic" else None,
             extrapolation_value=float(layer.extrapolation_value) if region else None,
         )
@@ -43,8 +49,25 @@ def resize(draft: Draft, layer: layers.Resize, x: Value, target: Value, *region:
         grown = write(x, draft.apply("Max", target, 1), "floor")
         return write(grown, draft.apply("Min", target, 1), "ceil")
     sizes = draft.add("Shape", x)
-    sizes = draft.add("Gather", sizes, list(layer.axes)) if layer.axes else sizes
+    sizes = draft.add("Gather", sizes, axes) if axes else sizes
     return write(write(x, draft.add("Max", target, sizes), "floor"), target, "ceil")
+
+
+def _for_all_axes(draft: Draft, x: Value, target: Value, axes: list[int], scales: bool) -> Value:
+    rank = x.known_rank()
+    places = {axis % rank: place for place, axis in enumerate(axes)}
+
+    def entry(axis: int) -> Operand:
+        if axis in places and target.constant is not None:
+            return target.constant[[places[axis]]]
+        if axis in places:
+            return draft.add("Gather", target, [places[axis]])
+        if scales:
+            return np.ones(1, np.float32)
+        size = x.size(axis)
+        return draft.size(x, axis) if size is None else [size]
+
+    return draft.join(*map(entry, range(rank)))
 
 
 @writes(layers.GridSample)

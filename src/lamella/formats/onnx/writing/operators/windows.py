@@ -21,7 +21,10 @@ def in_nchw(
     draft: Draft, layout: Layout, x: Value, rank: int | None, write: Callable[[Value], Value]
 ) -> Value:
     """Write a layer with channels first, which is the only layout that ONNX has."""
-    if layout == Layout.NCHW or (rank := rank or x.known_rank()) < 3:
+    if layout == Layout.NCHW:
+        return write(x)
+    rank = rank or x.known_rank()
+    if rank < 3:
         return write(x)
     y = write(draft.add("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)]))
     return draft.add("Transpose", y, perm=[0, *range(2, rank), 1])

@@ -1,0 +1,48 @@
+"""The average error that rounded weights give a product, which its bias can take back."""
+
+import numpy as np
+
+from lamella import layers
+from lamella.graph import Array, Layer, OutputSlot, constant_value
+
+
+class Drift:
+    """Gathers the mean of what each weight is multiplied by.
+
+    Rounding errors would cancel over inputs of mean zero, but those after a ReLU are all positive.
+    """
+
+    def __init__(self, layer: layers.Convolution | layers.MatMul) -> None:
+        self.tensor: OutputSlot = layer.sources[0]
+        weights = constant_value(layer.sources[1])
+        assert weights is not None
+        self._layer, self._window = layer, weights.shape[2:]
+        self._sums: Array = np.zeros(())
+        self._count = 0
+
+    @staticmethod
+    def of(layer: Layer) -> "Drift | None":
+        """None for a layer that has no bias to correct."""
+        if isinstance(layer, layers.Convolution | layers.MatMul) and len(layer.inputs) == 3:
+            return Drift(layer)
+        return None
+
+    def add(self, x: Array) -> None:
+        layer, taps = self._layer, [x]
+        if isinstance(layer, layers.Convolution):
+            taps = list(layer.taps(x, layer.geometry(x.shape, self._window), 0))
+        rows = tuple(range(x.ndim - 1))
+        self._sums = self._sums + np.stack([tap.sum(rows, np.float64) for tap in taps], axis=1)
+        self._count += taps[0].size // taps[0].shape[-1]
+
+    def caused_by(self, errors: Array, low: float, high: float) -> Array:
+        """For each output channel, given the weights' errors and the range of the input's codes."""
+        # An outlier that the codes leave out must not come back through the mean.
+        means = np.clip(self._sums / max(self._count, 1), low, high)
+        drift: Array
+        if isinstance(self._layer, layers.MatMul):
+            drift = means[:, 0] @ errors
+        else:
+            means = means.reshape(self._layer.groups, -1, 1)
+            drift = errors.reshape(len(means), -1, means.shape[1]) @ means
+        return drift.ravel()
