@@ -27,6 +27,10 @@ CASES = {
         lambda g, x: g.Cast(g.Cast(x, to=TensorProto.FLOAT16), to=TensorProto.FLOAT),
         "Cast Cast",
     ),
+    "cast up and back": (
+        lambda g, x: g.Cast(g.Cast(x, to=TensorProto.DOUBLE), to=TensorProto.FLOAT),
+        "",
+    ),
     "reshape to the same shape": (lambda g, x: g.Reshape(x, g.Shape(x)), ""),
     "expand to the same shape": (lambda g, x: g.Expand(x, [1, 4]), ""),
     "whole slice": (lambda g, x: g.Slice(x, [0], [END], [0]), ""),

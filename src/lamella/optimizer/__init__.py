@@ -10,7 +10,7 @@ from lamella.optimizer.constants import fold_constants
 from lamella.optimizer.duplicates import merge_duplicates
 from lamella.optimizer.hooks import attach_following, detach_all
 from lamella.optimizer.movement import merge_reshapes, merge_transposes, unflatten_rows
-from lamella.optimizer.no_ops import remove_neutral_operand, remove_no_op
+from lamella.optimizer.no_ops import remove_neutral_operand, remove_no_op, remove_round_trip
 from lamella.optimizer.norms import (
     absorb_scale_and_bias,
     recognise_group_normalization,
@@ -72,7 +72,7 @@ def use_integers(network: Network) -> None:
 
 
 def _simplify(rewriter: Rewriter) -> None:
-    rewriter.sweep(fold_constants, remove_no_op, remove_neutral_operand)
+    rewriter.sweep(fold_constants, remove_no_op, remove_round_trip, remove_neutral_operand)
     rewriter.sweep(merge_reshapes, merge_transposes)
     merge_duplicates(rewriter)
     rewriter.network.remove_unused()

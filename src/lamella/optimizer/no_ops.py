@@ -1,5 +1,7 @@
 """Removing layers that hand on an input unchanged."""
 
+import numpy as np
+
 from lamella.graph import Layer, OutputSlot, constant_value
 from lamella.graph.editing import Edit
 from lamella.layers import (
@@ -34,6 +36,21 @@ def remove_no_op(layer: Layer) -> bool:
     if len(layer.outputs) != 1 or not (isinstance(layer, Identity) or _changes_nothing(layer)):
         return False
     Edit(layer).replace(layer.outputs[0], layer.sources[0])
+    return True
+
+
+@rewrite(Cast)
+def remove_round_trip(layer: Cast) -> bool:
+    """A float that is widened and narrowed again, as between the layers of a float16 model."""
+    widening = layer.sources[0].layer
+    if not (isinstance(widening, Cast) and is_described(layer) and is_described(widening)):
+        return False
+    x, wide, y = widening.sources[0], layer.sources[0].described.dtype, layer.outputs[0]
+    narrow = x.described.dtype
+    floats = all(dtype in (np.float16, np.float32, np.float64) for dtype in (narrow, wide))
+    if not floats or y.described.dtype != narrow or wide.itemsize < narrow.itemsize:
+        return False
+    Edit(layer).replace(y, x)
     return True
 
 
