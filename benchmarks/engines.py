@@ -1,6 +1,5 @@
 """Each engine behind one small interface, and set up at its best."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -149,8 +148,7 @@ class LamellaDnn(OpenCv):
     def __init__(self, setup: Setup) -> None:
         from lamella import dnn
 
-        if setup.threads and hasattr(os, "sched_setaffinity"):  # It takes every core that it may.
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: setup.threads])
+        dnn.setNumThreads(setup.threads or -1)
         self._read(dnn, setup.model)
 
 
