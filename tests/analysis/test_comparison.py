@@ -9,6 +9,7 @@ import lamella
 from lamella import layers
 from lamella.analysis import comparison
 from lamella.analysis.distance import distance
+from lamella.analysis.samples import made_up_inputs
 from lamella.backends.cpu.lowering import CpuLowering
 from lamella.backends.seam import model_names
 from lamella.optimizer import scales
@@ -102,6 +103,28 @@ def test_a_fault_that_watching_hides_is_still_reported(plant):
     found = lamella.compare(residual())
     assert found.first.tensor == "logits"
     assert "vanishes" in str(found)
+
+
+def test_rounding_that_a_model_magnifies_is_no_hidden_fault():
+    random, network = np.random.default_rng(0), lamella.Network()
+    x = network.add_input("x", (4, 32))
+    for _ in range(8):
+        x = network.add(layers.MatMul(), x, random.standard_normal((32, 32), np.float32))
+        x = network.add(layers.Activation("tanh"), x)
+    network.add_output("y", x)
+    found = lamella.compare(network, precision="fp16")
+    assert found.first is None
+    assert found.outputs[0].departs
+
+
+@pytest.mark.parametrize("name", [None, "conv1", "conv2"])
+def test_a_fault_of_less_than_one_level_is_found_in_a_quantised_model(plant, name):
+    network = lamella.load(residual())
+    small = lamella.quantize(network, [made_up_inputs([network.inputs[0].spec], None, None)])
+    plant(named(name), lambda value: value + value // 400 if value.dtype.kind == "i" else value)
+    found = lamella.compare(small)
+    assert (found.first and found.first.layer) == name
+    assert any("int8" in x.step.kernel for x in found.layers if x.step)
 
 
 def test_nan_departs_and_still_makes_json(plant):

@@ -8,21 +8,33 @@ own earlier ones. Rounding therefore never adds up, and a fault shows in its own
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from lamella.analysis.distance import distance, least_tolerance
+from lamella.analysis.distance import distance, least_tolerance, miscoding
 from lamella.analysis.samples import Shapes, made_up_inputs
 from lamella.analysis.subject import Source, network_of, step_of_each_layer
 from lamella.backends import Step
 from lamella.errors import InputError
-from lamella.graph import ControlFlow, Input, Network, OutputSlot, evaluate, is_terminal
-from lamella.layers import Identity
+from lamella.graph import (
+    ControlFlow,
+    Input,
+    Network,
+    OutputSlot,
+    TensorDescription,
+    evaluate,
+    is_terminal,
+)
+from lamella.layers import Identity, Quantize
 from lamella.runtime import compile
 from lamella.runtime.inputs import check_inputs
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
+_WINOGRAD_GAIN = 3  # Its transforms magnify the rounding of weights to halves.
+_LUCK = 8  # How many times further one sound run may end from the reference than another.
 
 
 @dataclass(frozen=True)
@@ -98,8 +110,8 @@ def compare(
     Inputs that are left out are made up, in the given `shapes`. The default `tolerance` follows
     the precision.
     """
-    if tolerance is not None and not 0 <= tolerance < np.inf:
-        raise InputError(f"the tolerance is {tolerance}; give a number from 0 up, such as 1e-4")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < np.inf):
+        raise InputError(f"the tolerance is {tolerance!r}; give a number from 0 up, such as 1e-4")
     network = network_of(source, options)
     engine = compile(network, **options)
     inputs = made_up_inputs(engine.inputs, inputs, shapes)
@@ -110,22 +122,32 @@ def compare(
 
     watched = trial.boundaries()
     layers, observed = trial.differences(watched)
+    if not _departure(layers) and (codes := trial.codes() - watched):
+        # Codes inside a step may round either way, which leaves room for a small fault to hide.
+        closer, _ = trial.differences(watched | codes)
+        if _departure(closer):
+            layers, watched = closer, watched | codes
     outputs = [
-        replace(trial.difference(slot, results[name], trial.expected[slot]), tensor=name)
+        replace(trial.whole_difference(slot, results[name]), tensor=name)
         for name, slot in trial.outputs.items()
     ]
-    departure = next((slot for slot, difference in layers.items() if difference.departs), None)
-    if departure is not None:
+    if departure := _departure(layers):
         first: Difference | None = trial.narrowed(departure, layers[departure], watched)
     else:
-        # Returning a tensor changes where it lies in memory, which can hide a fault.
+        # Returning a tensor changes how it is stored, which can hide a fault. The watched run,
+        # whose every step is sound, shows how much this model magnifies mere rounding.
         hidden = (
             difference
             for difference, (name, slot) in zip(outputs, trial.outputs.items(), strict=True)
-            if distance(results[name], observed[slot])[0] > difference.tolerance
+            if distance(results[name], observed[slot])[0]
+            > difference.tolerance + _LUCK * distance(observed[slot], trial.expected[slot])[0]
         )
         first = next((difference for difference in hidden if difference.departs), None)
     return Comparison(first, tuple(layers.values()), tuple(outputs))
+
+
+def _departure(differences: Mapping[OutputSlot, Difference]) -> OutputSlot | None:
+    return next((slot for slot, difference in differences.items() if difference.departs), None)
 
 
 class _Trial:
@@ -153,7 +175,7 @@ class _Trial:
             if isinstance(slot.layer, Input) or self.varying.intersection(slot.layer.sources):
                 self.varying.add(slot)
 
-        def record(slot: OutputSlot, value: Any) -> Any:
+        def record(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
             self.least[slot] = least_tolerance(slot.layer, value)
             if slot in self.outputs.values():
                 self.expected[slot] = value
@@ -184,6 +206,9 @@ class _Trial:
                 found.add(slot)
         return found
 
+    def codes(self) -> set[OutputSlot]:
+        return {slot for slot in self.varying if isinstance(slot.layer, Quantize)}
+
     def differences(
         self, watched: Collection[OutputSlot]
     ) -> tuple[dict[OutputSlot, Difference], dict[OutputSlot, Any]]:
@@ -193,11 +218,13 @@ class _Trial:
         _return_only(network, [twins[slot] for slot in order])
         engine = compile(network, **{k: v for k, v in self.options.items() if k != "outputs"})
         observed = dict(zip(order, engine.run(self.inputs).values(), strict=True))
-        least = self._least_tolerances(watched)
+        inherited = self._inherited_tolerances(watched)
         found: dict[OutputSlot, Difference] = {}
 
-        def substitute(slot: OutputSlot, value: Any) -> Any:
-            found[slot] = self.difference(slot, observed[slot], value, least[slot])
+        def substitute(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
+            errors = miscoding(slot.layer, inputs, observed[slot], value)
+            least = max(inherited[slot], 0 if errors else self.least.get(slot, 0))
+            found[slot] = self._judged(slot, errors or distance(observed[slot], value), least)
             # Later layers could not take a tensor of the wrong form, unless chance decides it.
             misshapen = getattr(value, "shape", None) != getattr(observed[slot], "shape", None)
             return value if misshapen and found[slot].departs else observed[slot]
@@ -227,25 +254,25 @@ class _Trial:
         head = next((origin for origin in origins if origin.name in members), None)
         return replace(difference, layer=head.name, type=head.type) if head else difference
 
-    def difference(
-        self, slot: OutputSlot, value: Any, expected: Any, least: float | None = None
-    ) -> Difference:
-        """`least` is the rounding to allow for: by default, all that comes before the tensor."""
-        least = self._least_tolerances(())[slot] if least is None else least
-        name, type_name = slot.layer.origins[0]
-        error, absolute = distance(value, expected)
-        tolerance = max(self.tolerance, least)
-        return Difference(
-            name, type_name, slot.name, self.step_of.get(name), error, absolute, tolerance
-        )
+    def whole_difference(self, slot: OutputSlot, value: Any) -> Difference:
+        """The error of an output after a whole run, which all rounding before it adds to."""
+        least = max(self._inherited_tolerances(())[slot], self.least.get(slot, 0))
+        return self._judged(slot, distance(value, self.expected[slot]), least)
 
-    def _least_tolerances(self, watched: Collection[OutputSlot]) -> dict[OutputSlot, float]:
+    def _judged(self, slot: OutputSlot, errors: tuple[float, float], least: float) -> Difference:
+        name, type_name = slot.layer.origins[0]
+        step, tolerance = self.step_of.get(name), max(self.tolerance, least)
+        if step and step.kernel.startswith("winograd") and self.options.get("precision") == "fp16":
+            tolerance *= _WINOGRAD_GAIN
+        return Difference(name, type_name, slot.name, step, *errors, tolerance)
+
+    def _inherited_tolerances(self, watched: Collection[OutputSlot]) -> dict[OutputSlot, float]:
         """A coarse tensor that is not watched passes its rounding on to its readers."""
-        least: dict[OutputSlot, float] = {}
+        found: dict[OutputSlot, float] = {}
         for slot in self.slots:
             unseen = (s for s in slot.layer.sources if s not in watched and s in self.varying)
-            least[slot] = max([self.least.get(slot, 0), *(least[source] for source in unseen)])
-        return least
+            found[slot] = max((max(found[s], self.least.get(s, 0)) for s in unseen), default=0)
+        return found
 
     def _copy(self) -> tuple[Network, dict[OutputSlot, OutputSlot]]:
         network = self.network.copy()
@@ -253,24 +280,34 @@ class _Trial:
         return network, {a: b for x, y in pairs for a, b in zip(x.outputs, y.outputs, strict=True)}
 
     def _evaluate(
-        self, slots: Collection[OutputSlot], watch: Callable[[OutputSlot, Any], Any]
+        self, slots: Collection[OutputSlot], watch: Callable[[OutputSlot, Any, Sequence[Any]], Any]
     ) -> None:
-        """Run the reference, with what `watch` returns in place of each of these tensors."""
+        """Run the reference, with what `watch` returns in place of each of these tensors.
+
+        It is given the tensor, its value and, for a Quantize, the values that the layer read.
+        """
         network, twins = self._copy()
         for slot in slots:
-            readers = twins[slot].readers
-            probe = network.add(_Probe(lambda x, slot=slot: watch(slot, x)), twins[slot])
+            twin = twins[slot]
+            readers = twin.readers
+            sources = twin.layer.sources if isinstance(twin.layer, Quantize) else ()
+            probe = network.add(_Probe(partial(watch, slot)), twin, *sources)
             for reader in readers:
                 reader.connect(probe.outputs[0])
         evaluate(network, check_inputs([edge.spec for edge in network.inputs], self.inputs))
 
 
 class _Probe(Identity):
-    def __init__(self, watch: Callable[..., Any]) -> None:
+    arity = (1, 4)
+
+    def __init__(self, watch: Callable[[Any, Sequence[Any]], Any]) -> None:
         self._watch = watch
 
+    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        return super().describe(inputs[:1])
+
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return [self._watch(inputs[0])]
+        return [self._watch(inputs[0], inputs[1:])]
 
 
 def _return_only(network: Network, slots: Collection[OutputSlot]) -> None:

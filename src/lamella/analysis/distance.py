@@ -1,13 +1,14 @@
 """How far a result is from the expected one, and how far rounding alone may take it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lamella.formula.operations import kind_of
-from lamella.graph import Layer
-from lamella.layers import Quantize
+from lamella.graph import Array, Layer
+from lamella.layers import Dequantize, Quantize
 
 _MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
 _ONE_LEVEL = 2e-2  # A tie may round either way, and a tensor may use only part of its 8 bits.
@@ -41,6 +42,34 @@ def distance(value: Any, expected: Any) -> tuple[float, float]:
         return largest / (255 if levels else 1), largest
     scale = sizes[sizes < _MASKED].max(initial=0) or 1
     return float((gaps / np.maximum(sizes[unequal], scale)).max()), float(gaps.max())
+
+
+def miscoding(
+    layer: Layer, inputs: Sequence[Any], codes: Any, expected: Any
+) -> tuple[float, float] | None:
+    """A Quantize's error in real values: about how far its input must be off to give these codes.
+
+    So a tie that rounds the other way costs nothing, while a fault far below one level shows in
+    the values that it pushes across. It is None where `distance` must serve.
+    """
+    if not isinstance(layer, Quantize) or not isinstance(codes, np.ndarray):
+        return None
+    x, *parameters = inputs
+    single = layer.precision is None and x.dtype == parameters[0].dtype == np.float32
+    if not single or (codes.shape, codes.dtype) != (expected.shape, expected.dtype):
+        return None
+    decoder = Dequantize(axis=layer.axis, block_size=layer.block_size)
+
+    def real(values: Array) -> Array:
+        return decoder.forward([values, *parameters])[0].astype(np.float64)
+
+    with np.errstate(all="ignore"):
+        given, best = real(codes), real(expected)
+        gaps = ((abs(given - x) - abs(best - x)) / 2)[given != best]
+    if not np.isfinite(gaps).all():
+        return None
+    gap = float(gaps.max(initial=0))
+    return gap / (float(abs(best).max(initial=0)) or 1), gap
 
 
 def least_tolerance(layer: Layer, value: Any) -> float:
