@@ -1,5 +1,7 @@
 """Amounts and names as people read them."""
 
+from collections.abc import Iterable
+
 
 def duration(seconds: float) -> str:
     if seconds >= 1:
@@ -23,6 +25,15 @@ def percent(share: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def suggestion(name: object, names: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about a name that is none of these."""
+    import difflib
+
+    close = " or ".join(map(repr, difflib.get_close_matches(str(name), set(names))))
+    advice = f"did you mean {close}?" if close else otherwise
+    return advice and f"; {advice}"
 
 
 def plain(text: str) -> str:

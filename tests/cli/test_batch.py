@@ -61,3 +61,9 @@ def test_a_scheduler_without_dask(lamella, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     outcome = lamella("batch colours.onnx green.png --out results --scheduler unused")
     assert (outcome.code, "lamella[dask]" in outcome.err) == (1, True)
+
+
+def test_settings_that_suit_no_picture_end_the_job_at_once(lamella, folder):
+    outcome = lamella("batch colours.onnx green.png blue.png --out results --mean 123")
+    assert (outcome.code, outcome.err.count("scale of 255")) == (1, 1)
+    assert not (folder / "results").exists()

@@ -1,6 +1,5 @@
 """What a model holds, what it costs, and what keeps it from running."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +14,7 @@ from lamella.analysis.summaries import LayerSummary, TensorSummary, summarise_la
 from lamella.backends import Step, StepTime
 from lamella.errors import InputError, UnsupportedError
 from lamella.runtime import compile
+from lamella.text import suggestion
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class Inspection:
         named = {tensor.name: layer for layer in self.layers for tensor in layer.outputs}
         named |= {layer.name: layer for layer in self.layers}
         if name not in named:
-            close = " or ".join(map(repr, difflib.get_close_matches(name, named)))
-            advice = f"did you mean {close}?" if close else "list them with --layers"
-            raise InputError(f"the model has no layer {name!r}; {advice}")
+            advice = suggestion(name, named, "list them with --layers")
+            raise InputError(f"the model has no layer {name!r}{advice}")
         return named[name]
 
     def to_dict(self) -> dict[str, Any]:

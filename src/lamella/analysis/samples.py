@@ -25,7 +25,9 @@ def settle_shapes(
     """
     if not isinstance(given, Mapping | None):
         raise InputError(f"expected a dict of inputs by name, but got {type(given).__name__}")
-    given = given or {}
+    given, names = given or {}, [spec.name for spec in specs]
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
     shapes, sizes = _shapes_and_sizes(specs, wanted or {})
     if both := shapes.keys() & given.keys():
         raise InputError(f"input {min(both)!r} has both a file and a --shape; give only one")

@@ -66,6 +66,8 @@ def run(
     if not total:
         raise InputError(f"there is no picture, .npy or .npz file in {', '.join(files.sources)}")
     network = network_of(source, options)
+    if len(network.inputs) == 1:
+        preparation.check(network.inputs[0].spec)
     settings = {
         "model": _digest(network),
         "precision": options.get("precision", "fp32"),

@@ -26,8 +26,8 @@ def profile(
     shape: options.Shape = None,
     runs: Annotated[int, option("N", "Runs to take the median of.", min=1)] = 5,
     top: Annotated[int | None, option("K", "Show only the K slowest steps.", min=1)] = None,
-    trace: Annotated[Path | None, option("FILE", "Write a Chrome trace.")] = None,
-    html: Annotated[Path | None, option("FILE", "Write a report with a chart.")] = None,
+    trace: Annotated[Path | None, option("FILE.json", "Write a Chrome trace.")] = None,
+    html: Annotated[Path | None, option("FILE.html", "Write a report with a chart.")] = None,
     json: options.Json = False,
     size: options.Size = None,
     weights: options.Weights = None,
@@ -46,8 +46,11 @@ def profile(
     """
     shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
     check_present(inputs or [])
-    for path in filter(None, (trace, html)):
-        check_destination(path)
+    # The endings keep a slip in the order of the words from replacing a model or an input.
+    if trace is not None:
+        check_destination(trace, ".json")
+    if html is not None:
+        check_destination(html, ".html", ".htm")
     with progress_display() as progress:
         engine = lamella.compile(
             options.source_of(model, weights),

@@ -29,9 +29,10 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Sequence[Value]]) -> None:
         self.values = {name: list(items) for name, items in values.items() if items}
+        self._miscased = {name.lower(): name for name in self.values if not name.islower()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self.values
+        return bool(self._given(name))
 
     def plain(self) -> dict[str, Any]:
         """The settings as a custom layer is given them: single values bare, and others as lists."""
@@ -45,7 +46,7 @@ class Settings:
         return list(map(int, numbers))
 
     def reals(self, name: str, *, positive: bool = False) -> list[float]:
-        numbers = [math.nan if isinstance(x, str) else float(x) for x in self.values.get(name, ())]
+        numbers = [math.nan if isinstance(x, str) else float(x) for x in self._given(name)]
         if not all(abs(x) <= _LARGEST_REAL and (x > 1e-30 or not positive) for x in numbers):
             raise self._misfit(name, "a positive number" if positive else "a number")
         return numbers
@@ -57,13 +58,13 @@ class Settings:
         return float(self._last(name, self.reals(name, positive=positive), default))
 
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self._last(name, self.values.get(name, ()), default)
+        value = self._last(name, self._given(name), default)
         if isinstance(value, str) and value not in ("t", "f"):
             raise self._misfit(name, "true or false")
         return value not in (0, "f")
 
     def word(self, name: str, default: str | None = None) -> str:
-        return str(self._last(name, self.values.get(name, ()), default))
+        return str(self._last(name, self._given(name), default))
 
     def choice(self, name: str, choices: Sequence[str], default: str | None, first: int = 0) -> str:
         """One of some lower-case words, which may also be given by number, from `first` up."""
@@ -72,6 +73,14 @@ class Settings:
         if word not in choices and word not in numbered:
             raise self._misfit(name, f"one of {', '.join(choices).upper()}")
         return numbered.get(word, word)
+
+    def _given(self, name: str) -> Sequence[Value]:
+        if name not in self.values and name in self._miscased:
+            # The framework that trained the model may have ignored it, so it cannot be guessed.
+            raise ModelError(
+                f"write the setting {self._miscased[name]!r} as {name!r}, or remove it"
+            )
+        return self.values.get(name, ())
 
     @staticmethod
     def _last(name: str, values: Sequence[Value], default: Value | None) -> Value:

@@ -17,10 +17,23 @@ Term: TypeAlias = "Expression | Size | float"
 DType: TypeAlias = np.dtype[Any]
 INDEX = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
+_COUNTING = ("add", "subtract", "multiply")
+
+
+def _counted(term: Expression, dtype: DType) -> Expression:
+    return Apply(dtype, "cast", (term,)) if term.dtype == BOOL != dtype else term
 
 
 def _binary(operation: str, *, swap: bool = False) -> Callable[[Expression, Term], Expression]:
     def method(self: Expression, other: Term) -> Expression:
+        if operation in _COUNTING and isinstance(other, Expression):
+            # As in NumPy, a condition beside a number counts as 0 or 1: x * (x > 0).
+            self, other = _counted(self, other.dtype), _counted(other, self.dtype)
+        elif operation in _COUNTING and self.dtype == BOOL:
+            raise ModelError(
+                f"cannot {operation} a condition and the number {other}, since the result's type "
+                "is not known; use lamella.formula.where, or cast the condition"
+            )
         return apply(operation, other, self) if swap else apply(operation, self, other)
 
     return method

@@ -344,6 +344,11 @@ class Layer:
             value = choices(value)
         elif name == "backend" and not isinstance(value, str | None):
             raise ModelError(f"pin a layer with a back end's name, such as 'cpu', not {value!r}")
+        elif not (self.custom or name[0] == "_" or hasattr(type(self), name)):
+            # A misspelt attribute would otherwise be kept, and change nothing.
+            known = getattr(self, "__dataclass_fields__", None)
+            if known is not None and name not in known:
+                raise ModelError(f"{self.type} has no attribute {name!r}; it has {list(known)}")
         super().__setattr__(name, value)
 
     def _home(self) -> Network:

@@ -17,6 +17,7 @@ from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
 from lamella.graph.metadata import Metadata
 from lamella.graph.pins import InputPin, OutputPin
 from lamella.graph.terminals import Constant, Input, Output
+from lamella.text import suggestion
 
 Source: TypeAlias = OutputSlot | Layer | ArrayLike
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
@@ -61,7 +62,8 @@ class Network:
             found = next((layer for layer in self._layers if layer.id == key), None)
         if found is None:
             how = "named" if isinstance(key, str) else "with the id"
-            raise ModelError(f"the network has no layer {how} {key!r}")
+            advice = suggestion(key, (name for _, name in self._names))
+            raise ModelError(f"the network has no layer {how} {key!r}{advice}")
         return found
 
     def tensor(self, pin: OutputPin) -> OutputSlot:
@@ -132,7 +134,7 @@ class Network:
     def add(self, layer: AnyLayer, *inputs: Source, name: str | None = None) -> AnyLayer:
         """Add a layer that reads these tensors, and return it.
 
-        An input is an output slot, a layer with one output, or an array, which becomes a constant.
+        An input is an output slot, a pin, a layer with one output, or an array for a new constant.
         """
         if any(source is None for source in inputs):
             raise ModelError("an input of a layer cannot be None; leave it out")
@@ -157,7 +159,7 @@ class Network:
     def add_constant(self, value: ArrayLike, name: str | None = None) -> OutputSlot:
         return self.add(Constant(np.asarray(value)), name=name).outputs[0]
 
-    def add_output(self, name: str, source: OutputSlot | Layer) -> Output:
+    def add_output(self, name: str, source: OutputSlot | Layer | str) -> Output:
         return self.add(Output(), source, name=name)
 
     # Editing.
@@ -358,6 +360,14 @@ class Network:
                     "add it first, and pass one of its .outputs"
                 )
             source = source.outputs[0]
+        if type(source) is str:  # NumPy's strings are constants.
+            return self.tensor(source)
+        if isinstance(source, list | tuple) and any(
+            isinstance(item, Layer | OutputSlot) for item in source
+        ):
+            raise ModelError(
+                "pass tensors one by one and not in a list, as in add(layer, *tensors)"
+            )
         if not isinstance(source, OutputSlot):
             return self.add_constant(source)
         if source.layer.network is not self:

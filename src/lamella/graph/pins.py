@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from lamella.errors import ModelError
 from lamella.graph.layer import Layer
 from lamella.graph.slots import InputSlot, OutputSlot
+from lamella.text import suggestion
 
 if TYPE_CHECKING:
     from lamella.graph.network import Network
@@ -56,11 +56,8 @@ def _split(network: Network, pin: Layer | str) -> tuple[Layer, str]:
     for name, _, key in ((pin, "", "0"), pin.rpartition(".")):
         if name in network:
             return network.layer(name), key
-    close = difflib.get_close_matches(pin, [layer.name for layer in network])
-    advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
-    raise ModelError(
-        f"the pin {pin!r} names no layer; {advice or 'write name, name.index or name.label'}"
-    )
+    advice = suggestion(pin, (x.name for x in network), "write name, name.index or name.label")
+    raise ModelError(f"the pin {pin!r} names no layer{advice}")
 
 
 def _index(layer: Layer, key: str, side: str, labels: Sequence[str], count: int) -> int:

@@ -80,6 +80,13 @@ class Preparation:
         batched = spec.shape is None or len(spec.shape) == 4
         return np.ascontiguousarray(values[None] if batched else values, dtype)
 
+    def check(self, spec: TensorSpec) -> None:
+        """Refuse settings that would fail for every picture."""
+        if any(x is not None for x in (self.scale, self.mean, self.deviation)):
+            self.normalisation(spec)
+        if self.size is not None:
+            self._size(_form_of(spec), spec)
+
     def normalisation(self, spec: TensorSpec) -> tuple[float, Sequence[float], Sequence[float]]:
         """The scale, mean and deviation for this input, with the defaults filled in."""
         channels = _form_of(spec).channels
@@ -99,15 +106,19 @@ class Preparation:
             )
         return scale, mean, deviation
 
-    def _resized(self, image: Image, form: _Form, spec: TensorSpec) -> Image:
-        from PIL import Image, ImageOps
-
+    def _size(self, form: _Form, spec: TensorSpec) -> tuple[int | None, int | None]:
         height, width = self.size or (form.height, form.width)
         if form.height not in (None, height) or form.width not in (None, width):
             raise InputError(
                 f"input {spec.name!r} is {spec}, so a picture cannot be {height}x{width}; "
                 "leave the size out"
             )
+        return height, width
+
+    def _resized(self, image: Image, form: _Form, spec: TensorSpec) -> Image:
+        from PIL import Image, ImageOps
+
+        height, width = self._size(form, spec)
         # A side that is left open follows the other, in the picture's own proportions.
         zoom = height / image.height if height else width / image.width if width else 1
         size = (

@@ -1,9 +1,8 @@
 """`lamella.compile`: from a model in any form to an engine."""
 
-import difflib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,6 +22,7 @@ from lamella.runtime.inputs import check_shape
 from lamella.runtime.options import Options
 from lamella.runtime.placement import Placement, with_bodies
 from lamella.runtime.stored import StoredProgram
+from lamella.text import suggestion
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | Network
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
@@ -54,7 +54,7 @@ def compile(
     started = options.start_backends()
     for caveat in filter(None, (backend.caveat(options.settings()) for backend in started)):
         warnings.warn(caveat, RuntimeWarning, stacklevel=2)
-    outputs = [outputs] if isinstance(outputs, str) else outputs
+    outputs = None if outputs is None else _names_of(outputs)
 
     def prepare(network: Network) -> Compiled:
         if progress is not None:
@@ -93,6 +93,16 @@ def _resolve(source: str | os.PathLike[str]) -> Path:
     return formats.resolve(source)
 
 
+def _names_of(outputs: Sequence[str]) -> list[str]:
+    several = isinstance(outputs, Iterable) and not isinstance(outputs, str)
+    names = list(outputs) if several else [outputs]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"outputs is {outputs!r}; give the names of tensors, or None for the model's outputs"
+        )
+    return list(map(str, names))
+
+
 def _choose_outputs(network: Network, names: Sequence[str] | None) -> None:
     if names is not None:
         tensors = network.tensors()
@@ -101,12 +111,8 @@ def _choose_outputs(network: Network, names: Sequence[str] | None) -> None:
             network.remove(output)
         for name in dict.fromkeys(names):
             if name not in tensors:
-                close = difflib.get_close_matches(str(name), tensors)
-                advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
-                raise InputError(
-                    f"the model has no tensor {name!r} to return; "
-                    + (advice or f"its outputs are {list(declared)}")
-                )
+                advice = suggestion(name, tensors, f"its outputs are {list(declared)}")
+                raise InputError(f"the model has no tensor {name!r} to return{advice}")
             network.add(declared.get(name) or Output(), tensors[name], name=name)
     if not network.outputs:
         raise ModelError("the network has no outputs; add one with add_output")
@@ -121,6 +127,7 @@ def _fix_shapes(network: Network, shapes: Shapes) -> None:
     for name, shape in shapes.items():
         if name not in edges:
             raise InputError(f"shapes names {name!r}, but the model's inputs are {list(edges)}")
+        shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
         whole = isinstance(shape, list | tuple) and all(
             size is None
             or isinstance(size, str)

@@ -8,7 +8,7 @@ import numpy as np
 from lamella.backends import DeviceTensor
 from lamella.errors import InputError
 from lamella.formula.operations import kind_of
-from lamella.graph import Array, DType, Kind, TensorSpec, element_type
+from lamella.graph import Array, DeclaredShape, DType, Kind, TensorSpec, element_type
 from lamella.runtime.devices import as_device_tensor, device_of
 
 
@@ -35,8 +35,17 @@ def check_shape(spec: TensorSpec, shape: Sequence[int | str | None]) -> None:
         if size != shape[axis] and isinstance(size, int):
             raise InputError(
                 f"input {spec.name!r} must be {spec}, but got the shape {list(shape)}; "
-                f"give axis {axis} the size {size}"
+                f"give axis {axis} the size {size}{_other_layout(spec.shape, shape)}"
             )
+
+
+def _other_layout(declared: DeclaredShape, shape: Sequence[int | str | None]) -> str:
+    """Advice for the commonest slip: channels last for channels first, or the reverse."""
+    for order in ((0, 3, 1, 2), (0, 2, 3, 1)) if len(shape) == 4 else ():
+        pairs = zip(declared, order, strict=True)
+        if all(size == shape[axis] for size, axis in pairs if isinstance(size, int)):
+            return f", perhaps with .transpose{order}"
+    return ""
 
 
 def owned(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:

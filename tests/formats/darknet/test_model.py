@@ -119,3 +119,8 @@ def test_an_unknown_section_is_a_stand_in_until_it_is_registered():
 def test_a_bad_cfg_is_explained(text, message):
     with pytest.raises(ModelError, match=message):
         lamella.load(text.encode(), CONTENT)
+
+
+def test_a_setting_in_capitals_is_not_passed_over():
+    with pytest.raises(lamella.ModelError, match="'Stride' as 'stride'"):
+        lamella.load(b"[net]\nB1=0.9\n[maxpool]\nsize=2\nStride=2\n")

@@ -1,0 +1,59 @@
+"""Slips in building a network do what was meant, or are named. None passes in silence."""
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella import InputError, ModelError, layers
+from tests.support.building import assert_close, chain, dense_relu, normal, run
+
+
+def test_a_misspelt_attribute_is_refused():
+    pool = layers.Pooling("max", 2)
+    with pytest.raises(ModelError, match=r"no attribute 'window_size'.*'window'"):
+        pool.window_size = 3
+
+
+def test_a_name_among_the_inputs_is_a_pin():
+    network, weights, bias = dense_relu()
+    network.add_output("before", "dense")
+    network.add_output("negated", network.add(layers.Elementwise("negate"), "dense.0"))
+    _, before, negated = run(network, x := normal(2, 3))
+    assert_close(before, x @ weights + bias)
+    assert_close(negated, -before)
+    with pytest.raises(ModelError, match="densest"):
+        network.add_output("z", "densest")
+    with pytest.raises(ModelError, match="did you mean 'relu'"):
+        network.remove("Relu")
+
+
+def test_tensors_in_a_list_are_refused():
+    network, *_ = dense_relu()
+    with pytest.raises(ModelError, match="one by one"):
+        network.add(layers.Concat(0), [network.tensor("dense"), network.layer("relu")])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_condition_counts_as_zero_or_one(backend):
+    def leaky(x):
+        return x * (x > 0) + (x < 0) * x / 4
+
+    x = normal(9)
+    assert_close(run(chain((9,), layers.Formula(leaky)), x, backends=[backend]), leaky(x))
+
+
+def test_a_number_is_not_taken_for_a_truth_value():
+    with pytest.raises(ModelError, match="cast"):
+        layers.Formula(lambda x: 2 * (x > 0) * x).run(normal(3))
+
+
+@pytest.mark.parametrize("outputs", [[], 3, [None]])
+def test_outputs_must_be_names(outputs):
+    with pytest.raises(InputError, match="names of tensors"):
+        lamella.compile(dense_relu()[0], outputs=outputs)
+
+
+def test_channels_in_the_wrong_place_get_their_remedy():
+    network = chain((1, 3, None, None), layers.Activation("relu"))
+    with pytest.raises(InputError, match=r"\.transpose\(0, 3, 1, 2\)"):
+        run(network, normal(1, 5, 6, 3), shapes={"x": np.array([1, 3, 5, 6])})
