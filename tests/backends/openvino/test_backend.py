@@ -166,3 +166,35 @@ def test_doubles_go_to_the_next_back_end():
     engine = lamella.compile(network, backends=["openvino", "reference"])
     assert engine.run({"x": np.ones(1)})["y"] > 1
     assert "float64" in engine.fallbacks[0].reason
+
+
+def f(*values):
+    return np.array(values, np.float32)
+
+
+BLIND = f([0, -np.inf, 0], [-np.inf] * 3)
+HEADS = np.random.default_rng(0).standard_normal((1, 2, 3, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("layer", "inputs"),
+    [
+        (layers.Tile(), [f([1, 2], [3, 4]), np.array([3, 2])]),
+        (layers.Split(0, 2), [f(1, 2, 3)]),
+        (layers.Unsqueeze(), [f(1, 2), np.array([0, -1])]),
+        (layers.Pad(), [f(1, 2, 3), np.array([-4, 3]), np.array(7, np.float32)]),
+        (layers.Pad("edge"), [f(1, 2, 3), np.array([-1, 2])]),
+        (layers.Reduce("maximum"), [BLIND, np.array([1])]),
+        (layers.Quantize(), [f(0.25, 0.75, 99), np.array(0.5, np.float32), np.array(3, np.int8)]),
+        (layers.Attention(zero_masked_rows=True), [HEADS[:, :, :2], HEADS, HEADS, BLIND]),
+        (layers.Attention(None, "lower_right", 0, True), [HEADS, HEADS[:, :, :2], HEADS[:, :, 1:]]),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
+)
+def test_forms_that_are_respelled_for_openvino(numpy_runs, layer, inputs):
+    network, feed = lamella.Network(), {f"x{index}": x for index, x in enumerate(inputs)}
+    edges = [network.add_input(name, x.shape, x.dtype) for name, x in feed.items()]
+    network.add_output("y", network.add(layer, *edges).outputs[-1])
+    y = lamella.compile(network, backends=["openvino"]).run(feed)["y"]
+    np.testing.assert_allclose(y, *evaluate(network, inputs), atol=1e-6, strict=True)
+    assert not numpy_runs

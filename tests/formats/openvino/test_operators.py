@@ -9,6 +9,7 @@ from openvino.utils.node_factory import NodeFactory
 
 from tests.support.openvino_models import assert_agrees, parameter, serialised
 
+pytestmark = pytest.mark.slow
 random = np.random.default_rng(0)
 
 
@@ -239,7 +240,7 @@ CASES = [
     case("SliceScatter", x(4, 5), x(4, 2), i([1]), i([5]), i([2]), i([1])),
     case(
         "StridedSlice",
-        *(x(3, 4, 5), Fed(i([1, 0, 0, 3])), i([2, 0, 0, 0]), i([1, 1, 1, -1])),
+        *(x(3, 4, 5), i([1, 0, 0, 3]), i([2, 0, 0, 0]), i([1, 1, 1, -1])),
         begin_mask=[0, 0, 0, 0],
         end_mask=[0, 0, 0, 1],
         shrink_axis_mask=[1, 0, 0, 0],

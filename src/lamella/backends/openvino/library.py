@@ -62,7 +62,7 @@ class CompiledModel:
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
         # It reads these in place, and does not keep them alive. Its binding wants them writable.
-        arrays, tensor = [np.require(x, None, "CAWE") for x in inputs], openvino().Tensor
+        arrays, tensor = [np.require(x, None, ["C", "A", "W"]) for x in inputs], openvino().Tensor
         try:
             request = self._idle.pop()
         except IndexError:

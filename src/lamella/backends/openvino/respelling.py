@@ -21,7 +21,9 @@ _AXES_INPUTS: dict[type[Layer], int] = {
 def respell(network: Network) -> None:
     rewriter = Rewriter(network)
     rewriter.sweep(fix_axes, pad_before_pooling, count_in_integers, round_before_shifting)
-    rewriter.sweep(keep_infinite_extremes, unmask_blind_rows, crop_by_slicing)
+    rewriter.sweep(keep_infinite_extremes, unmask_blind_rows, crop_by_slicing, tile_by_expanding)
+    rewriter.sweep(state_lengths)
+    network.remove_unused()
 
 
 def apply(edit: Edit, operation: str, *terms: OutputSlot | float) -> OutputSlot:
@@ -55,6 +57,36 @@ def fix_axes(layer: Layer) -> bool:
         return False
     layer.inputs[index].connect(Edit(layer).constant(layer.sources[index].described.constant()))
     return True
+
+
+@rewrite(layers.Split)
+def state_lengths(layer: layers.Split) -> bool:
+    """OpenVINO does not let the last part be shorter than the others."""
+    if len(layer.inputs) > 1:
+        return False
+    edit = Edit(layer)
+    lengths = edit.sizes([y.described.shape[layer.axis] for y in layer.outputs])
+    parts = edit.add(layer.clone(), layer.sources[0], lengths).layer.outputs
+    for old, new in zip(layer.outputs, parts, strict=True):
+        new.description = old.description
+        old.redirect(new)
+    return True
+
+
+@rewrite(layers.Tile)
+def tile_by_expanding(layer: layers.Tile) -> bool:
+    """OpenVINO's Tile leaves its output unwritten if the repeats are only known with the run."""
+    (x, repeats), edit, y = layer.sources, Edit(layer), layer.outputs[0]
+    if not repeats.described.holds_sizes:
+        return False
+    spread: list[Size] = []
+    copies: list[Size] = []
+    for size, count in zip(x.described.shape, repeats.described.sizes(), strict=True):
+        spread += [size] if same(count, 1) else [1, size]
+        copies += [1] if same(count, 1) else [count, 1]
+    parts = edit.add(layers.Reshape(allow_zero=True), x, edit.sizes(spread))
+    whole = edit.add(layers.Expand(), parts, edit.sizes(copies))
+    return finish(edit, y, edit.add(layers.Reshape(True), whole, edit.sizes(y.described.shape)))
 
 
 @rewrite(layers.Quantize)

@@ -17,7 +17,7 @@ _ON_ANY_TYPE = {
     *(layers.DepthToSpace, layers.SpaceToDepth, layers.BatchToSpace, layers.SpaceToBatch),
     *(layers.Pad, layers.Gather, layers.GatherElements, layers.GatherND, layers.Scatter),
     *(layers.Elementwise, layers.Cast, layers.Range, layers.Reduce, layers.Cumulative),
-    *(layers.Quantize, layers.Dequantize, layers.ArgExtreme, layers.TopK, AdditiveMask),
+    *(layers.Quantize, layers.Dequantize, layers.ArgExtreme, AdditiveMask),
 }
 _ON_FLOATS = {
     *(layers.Convolution, layers.TransposedConvolution, layers.MatMul, layers.Attention),

@@ -7,7 +7,7 @@ import numpy as np
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.codes import unpack_bits
 from lamella.formats.files import ModelFile
-from lamella.graph import Array, DType
+from lamella.graph import Array, DType, element_type
 from lamella.layers.rules import require
 
 _NARROW = {"u1": 1, "u2": 2, "u4": 4, "i4": 4}  # By their bits. They are widened to 8 when read.
@@ -32,7 +32,7 @@ def stored_type(name: str) -> DType:
     if name in _SMALL_FLOATS:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, _SMALL_FLOATS[name]))
+        return element_type(getattr(ml_dtypes, _SMALL_FLOATS[name]))
     if name not in _TYPES:
         raise UnsupportedError(f"the element type {name[:40]!r} is not supported")
     return np.dtype(_TYPES[name])

@@ -44,7 +44,9 @@ def _weights(node: Node, order: tuple[int, ...]) -> OutputSlot:
         scale, zero = stored.quantization
         # Before the format had int8, signed weights for float inputs were labelled uint8.
         if node.result.dtype.kind == "f" and not zero.any():
-            weights = dequantize(node, node.constant(codes.view(np.int8)), scale, np.zeros((), "i1"))
+            weights = dequantize(
+                node, node.constant(codes.view(np.int8)), scale, np.zeros((), "i1")
+            )
     return rearranged(node, layers.Transpose(order), weights)
 
 
