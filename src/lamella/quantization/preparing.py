@@ -1,6 +1,5 @@
 """Checking that a network can be quantised, and folding into its weights what belongs there."""
 
-import difflib
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -14,6 +13,7 @@ from lamella.optimizer.padding import fold_padding
 from lamella.optimizer.rewrite import Rewriter
 from lamella.optimizer.scales import fold_scale_after
 from lamella.runtime.placement import with_bodies
+from lamella.text import suggestion
 
 _QUANTISED = (
     layers.Quantize,
@@ -62,12 +62,8 @@ def excluded_layers(original: Network, network: Network, exclude: Iterable[str])
     wanted = {name.name if isinstance(name, Layer) else str(name) for name in names}
     known = {word for layer in original if not is_terminal(layer) for word in _words(layer)}
     for name in sorted(wanted - known):
-        close = difflib.get_close_matches(name, known)
-        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
-        raise InputError(
-            f"there is no layer or layer type {name!r} to exclude; "
-            + (advice or "`lamella inspect` lists the layers")
-        )
+        advice = suggestion(name, known, "`lamella inspect` lists the layers")
+        raise InputError(f"there is no layer or layer type {name!r} to exclude{advice}")
     # A name stands for its node even where the layer has been renamed since it was read.
     nodes = {x.origins[0].name for x in original if x.name in wanted}
     return {

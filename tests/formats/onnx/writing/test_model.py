@@ -185,7 +185,8 @@ def test_an_unregistered_layer_is_refused_with_the_remedy():
         to_model_proto(with_blend())
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
 def test_random_networks_before_and_after_optimising(seed):
     network, feeds = generate(seed)
     optimised = network.copy()
@@ -198,4 +199,4 @@ def test_random_networks_before_and_after_optimising(seed):
                 for y, expected in zip(results, computed(network, feed), strict=True):
                     assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
                     slack = TOLERANCE * magnitude(expected)
-                    assert y == pytest.approx(expected, abs=slack, nan_ok=True)
+                    np.testing.assert_allclose(y * 1.0, expected * 1.0, rtol=0, atol=slack)
