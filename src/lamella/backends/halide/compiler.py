@@ -132,7 +132,7 @@ def _target(machine: Machine) -> Any:
 
 
 def _culprit(machine: Machine, kernel: Kernel) -> str | None:
-    """Halide judges a schedule as a whole, so a file's directives are taken away until it passes."""
+    """Halide judges a whole schedule, so a file's directives are taken away until it passes."""
     functions = list(kernel.functions)
     for number, function in enumerate(kernel.functions):
         for count, directive in reversed(list(enumerate(function.directives))):

@@ -111,7 +111,7 @@ def choose_tile(machine: Machine, rows: Size, columns: Size) -> Tile:
 def tiled_schedule(
     machine: Machine, loops: Sequence[Loop], tile: Tile, depth: Size
 ) -> list[Directive]:
-    """The loops around a product's tiles. The first of `loops` is its columns, the next its rows."""
+    """The loops around a product's tiles. `loops` begins with its columns and its rows."""
     column, row, *others = loops
     extents: dict[str, Size] = {row.name: -(-row.extent // tile.rows)}
     extents |= {loop.name: loop.extent for loop in others}

@@ -12,13 +12,8 @@ from lamella.backends.strided.fusion import Fusion, Role, plain_role
 from lamella.backends.strided.lowering import Lowering
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, Load, apply
-from lamella.formula.functions import checked
 from lamella.graph import Constant, Layer
-from lamella.layers.indexing import ScatterMode
 from lamella.sizes import Size, same
-
-_COMBINERS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
-_ON_BOOLS = {"add": "or", "mul": "and"}
 
 
 class HalideLowering(Lowering):
@@ -75,23 +70,14 @@ class HalideLowering(Lowering):
     def _scatter(self, layer: layers.Scatter, data: View, indices: View, updates: View) -> View:
         """Updates that could meet are applied in order, by one thread."""
         axes, output = axes_of(updates.shape), _dense(data)
-        place: list[Expression]
-        if layer.mode == ScatterMode.ELEMENT:
-            axis = layer.axis % data.rank
-            place, rivals = list(axes), [axes[axis]]
-            place[axis] = checked(indices.tensor[axes], data.shape[axis])
-        else:
-            rivals, sizes = list(axes[: indices.rank - 1]), data.shape[: int(indices.shape[-1])]
-            place = [checked(indices.tensor[[*rivals, n]], size) for n, size in enumerate(sizes)]
-            place += axes[len(rivals) :]
+        place, rivals = layer.destination(data.shape, indices.tensor, axes)
         self.steps.check_indices(place)
         self.copy(data, output)
         if is_empty(axes):
             return output
         value = updates.tensor[axes]
         if layer.reduction != "none":
-            names = _COMBINERS | (_ON_BOOLS if output.dtype.kind == "b" else {})
-            value = apply(names[layer.reduction], output.tensor[place], value)
+            value = apply(layer.combiner(output.dtype), output.tensor[place], value)
         free = [axis for axis in axes if axis not in rivals] or [*axes_of((1,))]
         loops = loops_of([Run((axis,), axis.extent) for axis in (*free, *rivals)])
         machine, store = self.steps.machine, Access.of(output, place)

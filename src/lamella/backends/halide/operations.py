@@ -50,7 +50,7 @@ def convert(x: Expr, dtype: DType) -> Expr:
     if x.type() == TYPES[F16]:
         x = hl.f32(x)
     if dtype == BOOL:
-        return ~(x == _like(x, 0))
+        return hl.logical_not(x == _like(x, 0))
     if x.type().is_float() and dtype.kind != "f" and dtype not in (np.int32, np.uint64):
         # Through a wider signed type, so that values out of range wrap as they do in NumPy.
         x = hl.i32(x) if dtype.itemsize < 4 else hl.i64(x)
@@ -82,7 +82,7 @@ def _like(x: Expr, number: float) -> Expr:
 
 
 def _is_nan(x: Expr) -> Expr:
-    return ~(x == x)
+    return hl.logical_not(x == x)
 
 
 def _exp(x: Expr) -> Expr:
@@ -143,7 +143,7 @@ def _float_remainder(a: Expr, b: Expr) -> Expr:
 def _towards_divisor(rest: Expr, b: Expr) -> Expr:
     """A remainder with the sign of the dividend, as one with the sign of the divisor."""
     zero = _like(b, 0)
-    return hl.select(~(rest == zero) & ((rest < zero) ^ (b < zero)), rest + b, rest)
+    return hl.select(hl.logical_not(rest == zero) & ((rest < zero) ^ (b < zero)), rest + b, rest)
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
@@ -169,10 +169,12 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 
 def _whole_power(a: Expr, b: Expr) -> Expr:
+    """A power above the 127th is 0, 1, -1 or an overflow, so only its parity counts."""
     unsigned = hl.UInt(a.type().bits())
     base, exponent = hl.cast(unsigned, a), hl.cast(unsigned, b)
     result = one = _like(base, 1)
-    for _ in range(a.type().bits()):
+    exponent = hl.min(exponent, _like(base, 126) | (exponent & one))
+    for _ in range(7):
         result = result * hl.select((exponent & one) == one, base, one)
         base, exponent = base * base, exponent >> one
     vanishes = (b < _like(b, 0)) & (hl.abs(a) != one)
@@ -204,7 +206,7 @@ _ANY: _Table = {
     "not": operator.invert,
     "sign": _sign,
 }
-_BOOL: _Table = {"minimum": operator.and_, "maximum": operator.or_}
+_BOOL: _Table = {"minimum": operator.and_, "maximum": operator.or_, "not": hl.logical_not}
 _INTEGER: _Table = {
     "minimum": hl.min,
     "maximum": hl.max,
@@ -225,6 +227,7 @@ _FLOAT: _Table = {
     "negate": lambda x: x * _like(x, -1),
     "minimum": lambda a, b: hl.select((a < b) | _is_nan(a), a, b),
     "maximum": lambda a, b: hl.select((a > b) | _is_nan(a), a, b),
+    "less_equal": lambda a, b: (a < b) | (a == b),  # Halide's own is true for NaN.
     "power": hl.pow,
     "expm1": _expm1,
     "log1p": _log1p,

@@ -57,10 +57,14 @@ class Pipeline:
         if function.place is not None:
             func[hl.Var("address")] = hl.undef(stored_type(dtype))
             func.output_buffer().dim(0).set_min(0)
+            if self._on_device:  # Though it writes nothing, it would want the buffer on the host.
+                func.gpu_single_thread()
         values: list[Expr] = []
         for node in function.nodes:
             values.append(self._compute(node, function.nodes, values, known))
         value = values[-1]
+        if function.over:  # Halide would drop the loops of a domain that the value never mentions.
+            value = hl.select(hl.Expr(domain[0]) >= 0, value, value)
         if function.combine:
             self._accumulate(number, pure, function.combine, value, dtype)
         elif function.place is not None:
@@ -148,7 +152,8 @@ class Pipeline:
                 f"{source.label}: output {source.number} has {len(position)} axes, but the "
                 f"function from halide_node has {func.dimensions()} variables"
             )
-        return hl.Expr(func[list(position)])
+        element = func[list(position)]
+        return element if isinstance(element, hl.Expr) else hl.Expr(element)
 
     def _size(self, number: Number) -> Expr:
         if isinstance(number, str):

@@ -231,12 +231,11 @@ class BoundHalideProgram(BoundProgram):
         for slot, size in enumerate(self.sizes):
             if slot in weights:
                 blocks[slot] = weights[slot]
-            elif slot >= program.edge_count or runtime.on_device:
-                if slot not in blocks or blocks[slot].size < size:
-                    blocks.pop(slot, None)
-                    blocks[slot] = (
-                        DeviceBlock(runtime, size) if runtime.on_device else allocate(size)
-                    )
+            elif slot < program.edge_count and not runtime.on_device:
+                continue  # The caller's arrays are used in place.
+            elif slot not in blocks or blocks[slot].size < size:
+                blocks.pop(slot, None)
+                blocks[slot] = DeviceBlock(runtime, size) if runtime.on_device else allocate(size)
         table = iter(program.table.values(self.variables))
         for number, call in enumerate(program.calls):
             launch = self._arguments(number, call, table, workspace, on_device=runtime.on_device)

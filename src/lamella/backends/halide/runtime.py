@@ -10,6 +10,7 @@ import ctypes.util
 import functools
 import itertools
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -27,6 +28,7 @@ _POINTER = ctypes.c_void_p
 _Handler = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_char_p)
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER)
 _HOST_DIRTY, _DEVICE_DIRTY = 1, 2
+_SYMBOL_TABLE, _SYMBOL_BYTES, _GLOBAL_FUNCTION = 2, 24, 0x12
 _TYPE_CODES = {"i": 0, "u": 1, "b": 1, "f": 2}
 _ON_HOST = {
     "halide_set_error_handler": ctypes.CFUNCTYPE(_POINTER, _Handler),
@@ -86,7 +88,11 @@ class Runtime:
         llvm.initialize_native_asmprinter()
         self._linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
         wanted = _ON_HOST | (_ON_DEVICE if on_device else {})
-        self._library = self._link("runtime", compiler.runtime_object(target), list(wanted))
+        code = compiler.runtime_object(target)
+        code, constructors = _expose_constructors(code) if on_device else (code, [])
+        self._library = self._link("runtime", code, [*wanted, *constructors])
+        for name in constructors:
+            ctypes.CFUNCTYPE(None)(self._library[name])()
         self._functions = {name: form(self._library[name]) for name, form in wanted.items()}
         # Halide's own handler would abort the process.
         self._handler = _Handler(lambda _, message: self._errors.append(message))
@@ -124,6 +130,22 @@ class Runtime:
                 return builder.link(self._linker, name)
         except RuntimeError as error:
             raise BackendError(f"Halide's code cannot be linked here: {error}") from None
+
+
+def _expose_constructors(code: bytes) -> tuple[bytes, list[str]]:
+    """Make the static constructors of an ELF object global, since the linker does not run them."""
+    if not code.startswith(b"\x7fELF\x02\x01"):
+        raise BackendError("Halide's opencl target needs 64-bit Linux; use the opencl back end")
+    start, size, count = struct.unpack_from("<40xQ10xHH", code)
+    sections = [struct.unpack_from("<4xI16xQQI", code, start + n * size) for n in range(count)]
+    _, symbols, length, link = next(s for s in sections if s[0] == _SYMBOL_TABLE)
+    patched, names = bytearray(code), []
+    for symbol in range(symbols, symbols + length, _SYMBOL_BYTES):
+        text = sections[link][1] + struct.unpack_from("<I", code, symbol)[0]
+        if code.startswith(b"_GLOBAL__sub_I_", text):
+            patched[symbol + 4] = _GLOBAL_FUNCTION
+            names.append(code[text : code.index(0, text)].decode())
+    return bytes(patched), names
 
 
 def runtime_for(target: str, threads: int, *, on_device: bool) -> Runtime:
