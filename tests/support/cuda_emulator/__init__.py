@@ -99,7 +99,7 @@ class EmulatedDevice(Device, Queue):
 
     def time(self, launches):
         seconds = []
-        for kernel, groups, threads, shared_bytes, arguments in launches:
+        for kernel, groups, threads, shared_bytes, arguments, _ in launches:
             assert shared_bytes <= self.target.shared_bytes
             values, start = (ctypes.c_int64 * len(arguments))(*map(int, arguments)), time.time()
             with _one_at_a_time:

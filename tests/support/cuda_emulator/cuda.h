@@ -18,7 +18,7 @@ int __syncthreads_or(int);
 float __shfl_xor_sync(unsigned, float, int);
 float from_half(unsigned short);
 unsigned to_halves(float, float);
-void copy_async(unsigned, const unsigned short*, int);
+void copy_async(unsigned, const unsigned short*, int, bool = true);
 void commit_copies();
 void await_copies(int);
 void load_matrices(unsigned (&)[4], unsigned);

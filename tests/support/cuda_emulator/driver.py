@@ -16,13 +16,15 @@ from tests.support import cuda_emulator
 _LIBRARY = """
 extern "C" {
 void* (*find)(const char*);
-int cuGetProcAddress_v2(const char* name, void** to, int, long, int*) { *to = find(name); return 0; }
+int cuGetProcAddress_v2(const char* name, void** to, int, long, int*) {
+    return !(*to = find(name));
+}
 }
 """
 # By their numbers: threads, processors, compute capability, and shared memory.
 _ATTRIBUTES = {1: 1024, 16: 132, 75: 9, 76: 0, 97: 227 << 10}
 _Function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 6)
-_handles = itertools.count(1)
+_handles = itertools.count(16)
 _kernels, _kept = [], []
 alive = {}  # What each handle or address stands for.
 
@@ -85,6 +87,10 @@ _CALLS = {
     "cuModuleLoadData": lambda to, image, *_: _create(to, _kernels[int(ctypes.string_at(image))]),
     "cuModuleGetFunction": lambda to, module, *_: _put(to, module),
     "cuFuncGetAttribute": lambda to, *_: _put(to, 0, ctypes.c_int),
+    "cuMemFreeAsync": lambda address, stream, *_: (
+        stream == 1 or alive[stream],
+        alive.pop(address),
+    ),
     "cuGraphAddKernelNode": _add_kernel,
     "cuGraphInstantiateWithFlags": lambda to, graph, *_: _create(to, list(alive[graph])),
     "cuGraphLaunch": lambda graph, *_: cuda_emulator.the_device().time(alive[graph]),
@@ -96,9 +102,9 @@ for _names, _call in {
     "cuStreamCreate cuGraphCreate cuEventCreate": lambda to, *_: _create(to, []),
     "cuDevicePrimaryCtxRetain cuMemPoolCreate": lambda to, *_: _put(to, next(_handles)),
     "cuGraphAddEventRecordNode": lambda to, *_: _put(to, next(_handles)),
-    "cuMemFree cuMemFreeAsync cuModuleUnload cuStreamDestroy cuEventDestroy": _release,
+    "cuMemFree cuModuleUnload cuStreamDestroy cuEventDestroy": _release,
     "cuGraphDestroy cuGraphExecDestroy": _release,
-    "cuInit cuCtxPushCurrent cuCtxPopCurrent cuStreamSynchronize": lambda *_: None,
+    "cuInit cuCtxSynchronize cuCtxPushCurrent cuCtxPopCurrent cuStreamSynchronize": lambda *_: None,
     "cuFuncSetAttribute cuMemPoolSetAttribute cuGraphAddDependencies": lambda *_: None,
 }.items():
     _CALLS |= dict.fromkeys(_names.split(), _call)

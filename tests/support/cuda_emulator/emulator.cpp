@@ -153,7 +153,8 @@ float __shfl_xor_sync(unsigned, float x, int mask) {
     return __builtin_bit_cast(float, all[(threadIdx.x % 32) ^ mask][0]);
 }
 
-void copy_async(unsigned to, const unsigned short* from, int bytes) {
+void copy_async(unsigned to, const unsigned short* from, int bytes, bool wanted) {
+    if (!wanted) return;
     if ((bytes && (uintptr_t)from % 16) || bytes < 0 || bytes > 16) fault = GLOBAL_ALIGNMENT, bytes = 0;
     std::memset(shared_vector(to), 0xff, 16);
     self().copies.push_back({to, from, bytes, self().commits});

@@ -53,18 +53,33 @@ def open_device(number: int) -> "CudaDevice":
 class _Owned:
     """One of the driver's objects, which is released with the last reference to it."""
 
-    def __init__(self, device: "CudaDevice", handle: Any, release: Any, *more: Any) -> None:
-        self.handle, self._arguments = handle, [handle, *more]
-        weakref.finalize(self, device.release, release, self._arguments).atexit = False
+    def __init__(self, device: "CudaDevice", handle: Any, release: Any) -> None:
+        self.handle = handle
+        weakref.finalize(self, device.release, release, handle).atexit = False
 
     def __int__(self) -> int:
         return int(self.handle)
 
 
-class _Output(_Owned):
+class _Output:
+    """Memory for the caller. It goes back to its pool once the work that may read it is done."""
+
+    def __init__(self, device: "CudaDevice", address: Any) -> None:
+        self._address, self._streams = address, set[int]()
+        weakref.finalize(self, self._free, device, address, self._streams).atexit = False
+
+    def __int__(self) -> int:
+        return int(self._address)
+
     def used_on(self, stream: int) -> None:
-        """Release the memory only after the work of the stream that has taken it."""
-        self._arguments[1] = stream
+        self._streams.add(stream)
+
+    @staticmethod
+    def _free(device: "CudaDevice", address: Any, streams: set[int]) -> None:
+        # Another stream may be gone by now, so it cannot be asked to wait.
+        if streams - {dlpack.LEGACY_STREAM}:
+            device.release(driver.cuCtxSynchronize)
+        device.release(driver.cuMemFreeAsync, address, dlpack.LEGACY_STREAM)
 
 
 class CudaDevice(Device):
@@ -104,7 +119,7 @@ class CudaDevice(Device):
         finally:
             driver.cuCtxPopCurrent()
 
-    def release(self, function: Any, arguments: Sequence[Any]) -> None:
+    def release(self, function: Any, *arguments: Any) -> None:
         # Nobody could handle an error here, and it only means that the context is gone.
         with contextlib.suppress(BackendError):
             self.call(function, *arguments)
@@ -179,7 +194,7 @@ class CudaQueue(Queue):
         address = self._call(
             driver.cuMemAllocFromPoolAsync, max(size, 1), device.outputs, self._stream
         )
-        output = _Output(device, address, driver.cuMemFreeAsync, dlpack.LEGACY_STREAM)
+        output = _Output(device, address)
         self._in_use.append(output)
         self._copy(driver.cuMemcpyDtoDAsync, address, int(memory) + offset, size)
         return DeviceTensor(dlpack.CudaArray(output, shape, dtype, device.number), shape, dtype)
@@ -187,11 +202,8 @@ class CudaQueue(Queue):
     def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
         graph = self._graph()
         nodes = [self._node(graph, launch) for launch in launches]
-        edge = driver.CUgraphEdgeData()
-        if self._device.architecture >= _OVERLAPS_KERNELS:
-            edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
-            edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        return self._chain(graph, nodes, edge)
+        overlaps = self._device.architecture >= _OVERLAPS_KERNELS
+        return self._chain(graph, nodes, [overlaps and x.starts_early for x in launches])
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         graph, nodes, events = self._graph(), [], []
@@ -200,7 +212,7 @@ class CudaQueue(Queue):
             event = self._call(driver.cuEventCreate, 0)
             events.append(_Owned(self._device, event, driver.cuEventDestroy))
             nodes.append(self._call(driver.cuGraphAddEventRecordNode, graph.handle, None, 0, event))
-        self._chain(graph, nodes, driver.CUgraphEdgeData())()
+        self._chain(graph, nodes, [False] * len(nodes))()
         self.finish()
         pairs = itertools.pairwise(event.handle for event in events)
         return [self._call(driver.cuEventElapsedTime, *pair) / 1000 for pair in pairs]
@@ -226,8 +238,13 @@ class CudaQueue(Queue):
         node.sharedMemBytes = launch.shared_bytes
         return self._call(driver.cuGraphAddKernelNode, graph.handle, None, 0, node)
 
-    def _chain(self, graph: _Owned, nodes: list[Any], edge: Any) -> Callable[[], object]:
-        for before, after in itertools.pairwise(nodes):
+    def _chain(self, graph: _Owned, nodes: list[Any], early: list[bool]) -> Callable[[], object]:
+        """Run the nodes in order. Early ones wait for themselves, at AWAIT_EARLIER_KERNELS."""
+        for before, after, starts_early in zip(nodes, nodes[1:], early[1:], strict=False):
+            edge = driver.CUgraphEdgeData()
+            if starts_early:
+                edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+                edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             self._call(driver.cuGraphAddDependencies, graph.handle, [before], [after], [edge], 1)
         handle = self._call(driver.cuGraphInstantiate, graph.handle, 0)
         executable = _Owned(self._device, handle, driver.cuGraphExecDestroy)

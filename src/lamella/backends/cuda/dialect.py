@@ -43,8 +43,11 @@ FUNCTION u32 to_halves(float low, float high) {
 }
 
 // Sixteen bytes to shared memory, in the background. Those after the first `bytes` are zeros.
-FUNCTION void copy_async(u32 to, const half* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes));
+// A predicate in place of a branch lets the compiler mix these with the multiplications.
+FUNCTION void copy_async(u32 to, const half* from, int bytes, bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+                 "@p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"((int)wanted));
 }
 
 FUNCTION void commit_copies() { asm volatile("cp.async.commit_group;"); }

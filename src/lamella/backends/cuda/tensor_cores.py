@@ -32,6 +32,7 @@ def contract(schedule: Schedule, name: str, problem: Contraction, epilogue: Epil
 
     with schedule.kernel(f"{name}.mma_{tile.rows}x{tile.columns}", tile.threads, awaits=False) as k:
         k.groups, k.shared_bytes = product([*counts, parts]), tile.shared_bytes(steps)
+        k.starts_early = tiling.is_brief(problem, schedule.target, tile, parts)
         k.define(ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, STAGE=tile.stage_bytes)
         k.define(DOWN=tile.rows // tile.warps_down // 16, THREADS=tile.threads)
         k.define(ACROSS=tile.columns // tile.warps_across // 8, PITCH=tile.columns + tiling.GAP)
@@ -115,7 +116,8 @@ def _define_fetching(operands: Operands, tile: Tile) -> None:
                     start = operands.column_start(f"first_column + THREAD / 8 + {i} * {apart}")
                     source = f"{k.pointer(operands.b)} + ({start} + {depth.in_column})"
                     to += " + ROWS * 128"
-                k.write(f"copy_async({to}, {source}, {' && '.join(tests)} ? {size} : 0);")
+                length = f"{' && '.join(tests)} ? {size} : 0"
+                k.write(f"copy_async({to}, {source}, {length}, step < steps);")
         k.write(";")
 
 
@@ -124,12 +126,11 @@ def _multiply(k: Kernel, *, weights_are_fixed: bool) -> None:
     k.write(f"""
         {"" if weights_are_fixed else "AWAIT_EARLIER_KERNELS();"}
         #pragma unroll
-        for (int step = 0; step < STAGES - 1; ++step)
-            if (step < steps) fetch_columns(step, step);
+        for (int step = 0; step < STAGES - 1; ++step) fetch_columns(step, step);
         {"AWAIT_EARLIER_KERNELS();" if weights_are_fixed else ""}
         #pragma unroll
         for (int step = 0; step < STAGES - 1; ++step) {{
-            if (step < steps) fetch_rows(step, step);
+            fetch_rows(step, step);
             commit_copies();
         }}
     """)
@@ -142,7 +143,6 @@ def _multiply(k: Kernel, *, weights_are_fixed: bool) -> None:
         for (int step = 0; step < steps; ++step) {
             await_copies<STAGES - 2>();
             BARRIER();
-            const int ahead = step + STAGES - 1;
             u32 a[2][DOWN][4], b[2][ACROSS / 2][4];
             auto load_slice = [&](int slice) {
                 const u32 a_at = stage * STAGE + (slice * 2 + lane / 16 ^ lane % 8) * 16;
@@ -158,8 +158,8 @@ def _multiply(k: Kernel, *, weights_are_fixed: bool) -> None:
             #pragma unroll
             for (int slice = 0; slice < 4; ++slice) {
                 if (slice < 3) load_slice(slice + 1);
-                if (slice == 0 && ahead < steps) fetch_rows(ahead, free_stage);
-                if (slice == 1 && ahead < steps) fetch_columns(ahead, free_stage);
+                if (slice == 0) fetch_rows(step + STAGES - 1, free_stage);
+                if (slice == 1) fetch_columns(step + STAGES - 1, free_stage);
                 #pragma unroll
                 for (int i = 0; i < DOWN; ++i) {
                     #pragma unroll
@@ -214,7 +214,7 @@ def _join_parts(schedule: Schedule, k: Kernel, tile: Tile, parts: Size) -> None:
 def _finish(operands: Operands, tile: Tile, epilogue: Epilogue) -> None:
     k, vectors = operands.k, tile.columns // VECTOR
     apart = tile.threads // vectors
-    at_once = min(tile.rows // apart, _ROWS_AT_ONCE)
+    at_once = math.gcd(tile.rows // apart, _ROWS_AT_ONCE)
     k.write(f"""
         float* finished = (float*)shared;
         #pragma unroll

@@ -37,11 +37,13 @@ class Tile(NamedTuple):
 TILES = (
     Tile(128, 128, 2, 2, 3),
     Tile(128, 64, 2, 2, 3),
-    Tile(64, 64, 2, 2, 4),
-    Tile(64, 32, 2, 2, 4),
+    Tile(64, 128, 2, 2, 3),
+    Tile(64, 64, 2, 2, 3),
+    Tile(32, 64, 2, 2, 6),
     Tile(32, 32, 2, 2, 6),
     Tile(16, 64, 1, 4, 6),
 )
+_BRIEF = 9000  # Nanoseconds.
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -64,15 +66,28 @@ def choose(problem: Contraction, target: Target) -> tuple[Tile, Size]:
         if tile.shared_bytes(steps) <= target.shared_bytes
         and (parts == 1 or hint(product(tiles_of(problem, tile))) <= COUNTERS)
     ]
-    tile, parts = min(choices, key=lambda choice: _cycles(problem, target, *choice))
+    tile, parts = min(choices, key=lambda choice: _nanoseconds(problem, target, *choice))
     # At a larger size than this one, the tiles fill the device with fewer parts.
     tiles = product(tiles_of(problem, tile))
     return tile, maximum(minimum(parts, parts * hint(tiles) // maximum(tiles, 1)), 1)
 
 
-def _cycles(problem: Contraction, target: Target, tile: Tile, parts: int) -> float:
-    steps = hint(steps_of(problem))
+def is_brief(problem: Contraction, target: Target, tile: Tile, parts: Size) -> bool:
+    """Whether starting early would save more than it costs.
+
+    Early groups crowd onto the processors that fall free first, which slows a long kernel down.
+    """
+    return _nanoseconds(problem, target, tile, hint(parts)) < _BRIEF
+
+
+def _nanoseconds(problem: Contraction, target: Target, tile: Tile, parts: int) -> float:
+    """The time of the busiest processor. The factors are a least-squares fit to an H200."""
+    depth, area = hint(steps_of(problem)), tile.rows * tile.columns
+    steps, edge = math.ceil(depth / parts), tile.rows + tile.columns
     groups = math.ceil(hint(product(tiles_of(problem, tile))) * parts / target.processors)
-    step = max(tile.rows * tile.columns * DEEP / 2400, tile.stage_bytes / 40) + 40
-    joining = 0 if parts == 1 else 2500 + parts * tile.rows * tile.columns / 10
-    return groups * (math.ceil(steps / parts) * step + tile.rows * tile.columns / 8) + joining
+    # Shared memory and registers bound the groups that hide each other's waiting.
+    resident = max(min(target.shared_bytes // tile.shared_bytes(depth), 32768 // area, 6), 1)
+    working = groups * (steps * (0.030 * area + 0.49 * edge) + 0.086 * area)
+    waiting = math.ceil(groups / resident) * (1130 + steps * (117 + 0.095 * edge))
+    joining = 0 if parts == 1 else 1570 + 0.063 * parts * area
+    return working + waiting + joining

@@ -41,6 +41,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int  # Beyond the arrays that the kernel declares.
     arguments: list[Any]
+    starts_early: bool = False
 
 
 class Queue(ABC):

@@ -30,6 +30,7 @@ class Kernel:
         self.threads, self._status, self._step = threads, status, step
         self.groups: Size = 1
         self.shared_bytes = 0  # Beyond the arrays that the text declares.
+        self.starts_early = True  # Whether its groups may be placed before the last kernel ends.
         self.arguments: list[Size | Place] = []
         self.counts: list[Size] = []  # The lengths of its loops.
         self.checks_indices = False

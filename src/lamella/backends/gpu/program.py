@@ -37,6 +37,7 @@ class _Call(NamedTuple):
     binary: int
     threads: int
     shared_bytes: int
+    starts_early: bool
     memories: list[int | None]
 
 
@@ -89,7 +90,13 @@ class GpuProgram(Program):
                     memories.append(None)
                     table.append(x)
             self.calls.append(
-                _Call(distinct[source], kernel.threads, kernel.shared_bytes, memories)
+                _Call(
+                    distinct[source],
+                    kernel.threads,
+                    kernel.shared_bytes,
+                    kernel.starts_early,
+                    memories,
+                )
             )
 
         self.input_count = len(edges.inputs)
@@ -179,14 +186,14 @@ class BoundGpuProgram(BoundProgram):
         loaded, table = self.program.loaded, iter(self.program.table.values(self.variables))
         memories, launches = [workspace.status, workspace.arena, *loaded.weights], {}
         for number, call in enumerate(self.program.calls):
-            groups, arguments = next(table), []
+            groups, arguments = next(table), list[Any]()
             for memory in call.memories:
                 size = (next(table) + 2**63) % 2**64 - 2**63
                 arguments += [size] if memory is None else [memories[memory], size]
             if groups > 0:
                 kernel = loaded.kernels[call.binary]
                 launches[number] = Launch(
-                    kernel, groups, call.threads, call.shared_bytes, arguments
+                    kernel, groups, call.threads, call.shared_bytes, arguments, call.starts_early
                 )
         return launches
 

@@ -9,7 +9,7 @@ from lamella.backends.gpu.kernels.epilogue import Epilogue
 from lamella.backends.gpu.render import is_whole
 from lamella.backends.gpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion
-from lamella.backends.strided.views import View
+from lamella.backends.strided.views import View, as_matrices
 from lamella.graph import DType, Shape
 from lamella.layers import Convolution
 from lamella.layers.window import WindowAxis
@@ -70,14 +70,8 @@ def convolution(layer: Convolution, x: View, weights: View, dtype: DType) -> Con
 
 def matmul(a: View, b: View, fusion: Fusion, dtype: DType) -> tuple[Contraction, list[int | None]]:
     """The problem, and the order of the output's axes for its epilogue."""
-    order: list[int | None] = [*range(len(fusion.shape))]
-    if b.rank == 1:
-        b = b.split(0, b.shape[0], 1)
-        order.append(None)
-    if a.rank == 1:
-        a = a.split(0, 1, a.shape[0])
-        order.insert(len(order) - 1, None)
-    a, b = (x.broadcast((*[1] * (len(order) - x.rank), *x.shape)) for x in (a, b))
+    a, b, order = as_matrices(a, b, len(fusion.shape))
+    a = a.broadcast((*[1] * (len(order) - a.rank), *a.shape))
     # The last axes along which the weights repeat are more rows, and only the others are a batch.
     batch = max((n + 1 for n, size in enumerate(b.shape[:-2]) if not same(size, 1)), default=0)
     b = b.permuted([*range(batch), b.rank - 1, b.rank - 2])

@@ -45,6 +45,8 @@ def assign(
 def _suits_vectors(accesses: Accesses, run: Run) -> bool:
     assert accesses.store is not None
     moving = [access for access in accesses.loads.values() if run.axes[-1] in access.pace()]
+    # Where one vector is the whole run, neighbouring threads are no further apart for it.
+    moving = [] if same(run.extent, VECTOR) else moving
     return is_whole(run.extent) and all(
         moves_vectors(access, run.axes[-1]) for access in (accesses.store, *moving)
     )
@@ -118,16 +120,25 @@ def padded(schedule: Schedule, source: View, starts: Shape, shape: Shape, dtype:
         ]
         elements = np.pad(converted(elements, dtype), widths)
         return schedule.weights((key, tuple(widths), dtype.name), elements)
-    axes, places, tests = axes_of(shape), [], []
-    for axis, start, size in zip(axes, starts, source.shape, strict=True):
-        whole = same(start, 0) and same(size, axis.extent)
+    target = stored = View.dense(shape, dtype)
+    axes = axes_of(shape)
+    indices: list[Expression] = list(axes)
+    if (last := int(shape[-1])) in (1, 2, 4) and is_whole(count := shape[-2] * last):
+        # Several short rows then make up one vector, which a thread stores at once.
+        stored = replace(
+            View.dense((*shape[:-2], count // VECTOR, VECTOR), dtype), buffer=target.buffer
+        )
+        axes = axes_of(stored.shape)
+        indices = [*axes[:-2], axes[-2] * (VECTOR // last) + axes[-1] // last, axes[-1] % last]
+    places, tests = [], []
+    for axis, extent, start, size in zip(indices, shape, starts, source.shape, strict=True):
+        whole = same(start, 0) and same(size, extent)
         places.append(axis if whole else f.clip(axis - start, 0, size - 1))
         tests += [] if whole else [axis >= start, axis < start + size]
     value = source.tensor[places]
     if tests:
         value = f.where(functools.reduce(Expression.__and__, tests), value, 0)
-    target = View.dense(shape, dtype)
-    assign(schedule, "pad", target, axes, value)
+    assign(schedule, "pad", stored, axes, value)
     return target
 
 

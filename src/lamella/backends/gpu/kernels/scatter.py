@@ -126,7 +126,7 @@ def _average(schedule: Schedule, data: View, dtype: DType, updates: _Updates) ->
 
     counts = total(lambda *_: as_expression(1, INDEX))
     if dtype.kind == "f":
-        wide = F32 if dtype == F16 or not schedule.target.doubles else F64
+        wide: DType = F32 if dtype == F16 or not schedule.target.doubles else F64
         sums = total(lambda x, _: f.cast(x, wide))
         return _filled(
             schedule, sums, lambda x, i: f.cast(x / f.cast(counts.tensor[i], wide), dtype)
