@@ -181,6 +181,8 @@ HEADS = np.random.default_rng(0).standard_normal((1, 2, 3, 4), np.float32)
     [
         (layers.Tile(), [f([1, 2], [3, 4]), np.array([3, 2])]),
         (layers.Split(0, 2), [f(1, 2, 3)]),
+        (layers.Resize("nearest", "asymmetric", "floor", (1, 2)), [HEADS, np.array([5, 7])]),
+        (layers.Resize("linear", "align_corners", axes=(1, 2)), [HEADS, np.array([5, 7])]),
         (layers.Unsqueeze(), [f(1, 2), np.array([0, -1])]),
         (layers.Pad(), [f(1, 2, 3), np.array([-4, 3]), np.array(7, np.float32)]),
         (layers.Pad("edge"), [f(1, 2, 3), np.array([-1, 2])]),

@@ -16,7 +16,7 @@ class _Splice(NamedTuple):
     label: str
     build: Callable[[Sequence[Any]], Any]
     reads: list[str]
-    writes: list[tuple[str, DType, DeclaredShape]]
+    writes: Sequence[tuple[str, DType, DeclaredShape]]
 
 
 class Source:
@@ -82,7 +82,7 @@ def _expose(network: Network, slot: OutputSlot) -> str:
 
 
 def _outputs(splice: _Splice, built: Any) -> list[Any]:
-    ov, found = openvino(), []
+    ov, found = openvino(), list[Any]()
     for item in built if isinstance(built, list | tuple) else [built]:
         found += item.outputs() if isinstance(item, ov.Node) else [item]
     if len(found) != len(splice.writes) or not all(isinstance(y, ov.Output) for y in found):

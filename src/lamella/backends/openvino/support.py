@@ -78,7 +78,7 @@ def _unsupported_form(layer: Layer) -> str | None:
         case layers.Resize() if layer.antialias or layer.exclude_outside or len(layer.inputs) > 2:
             return "OpenVINO has no such filter or region"
         case layers.Resize() if (
-            layer.aspect_policy != "stretch" or "symmetric" in layer.coordinates
+            layer.aspect_policy != "stretch" or layer.coordinates == "half_pixel_symmetric"
         ):
             return "OpenVINO has no such way to place the output"
         case layers.Recurrent() if (
@@ -86,7 +86,7 @@ def _unsupported_form(layer: Layer) -> str | None:
         ):
             return "OpenVINO has only the plain cells"
         case layers.Quantize() | layers.Dequantize() if (
-            layer.block_size or np.ndim(layer.sources[1].described.value) > 1
+            layer.block_size or layer.sources[1].described.rank > 1
         ):
             return "OpenVINO quantises only whole tensors or along one axis"
     return None

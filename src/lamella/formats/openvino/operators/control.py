@@ -135,5 +135,5 @@ def _joined(node: Node, tie: _Tie, stack: OutputSlot, axis: int) -> OutputSlot:
     """The trips' results, which are stacked along `axis`, joined along the axis after it."""
     stack = reverse(node, stack, [axis] if tie.stride < 0 else [])
     length = node.apply("multiply", node.size(stack, axis), node.size(stack, axis + 1))
-    rest = node.shape(stack, axis + 2) if axis != -2 else []
+    rest: Operand = node.shape(stack, axis + 2) if axis != -2 else []
     return node.reshape(stack, node.shape(stack, 0, axis), length, rest)
