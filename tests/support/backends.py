@@ -52,6 +52,7 @@ ROWS = [
     Row("reference", "reference", marks=()),
     Row("cpu", "cpu", marks=()),
     Row("opencl", "opencl"),
+    Row("halide", "halide"),
     Row("openvino", "openvino"),
     Row("cuda_emulated", "cuda", EmulatedCUDA),
     Row("cuda_emulated_fp16", "cuda", EmulatedCUDA, "fp16", 4e-3),

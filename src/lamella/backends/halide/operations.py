@@ -18,7 +18,8 @@ Expr: TypeAlias = Any
 _Table: TypeAlias = dict[str, Callable[..., Expr]]
 
 BOOL, F16, F32, F64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))
-TYPES = {BOOL: hl.Bool(), F16: hl.Float(16), F32: hl.Float(32), F64: hl.Float(64)}
+TYPES: dict[DType, Any] = {BOOL: hl.Bool()}
+TYPES |= {np.dtype(f"f{n}"): hl.Float(8 * n) for n in (2, 4, 8)}
 TYPES |= {np.dtype(f"i{n}"): hl.Int(8 * n) for n in (1, 2, 4, 8)}
 TYPES |= {np.dtype(f"u{n}"): hl.UInt(8 * n) for n in (1, 2, 4, 8)}
 
@@ -49,6 +50,8 @@ def convert(x: Expr, dtype: DType) -> Expr:
         return x
     if x.type() == TYPES[F16]:
         x = hl.f32(x)
+    if dtype == F16:
+        return hl.cast(TYPES[F16], _for_halving(x))
     if dtype == BOOL:
         return hl.logical_not(x == _like(x, 0))
     if x.type().is_float() and dtype.kind != "f" and dtype not in (np.int32, np.uint64):
@@ -83,6 +86,18 @@ def _like(x: Expr, number: float) -> Expr:
 
 def _is_nan(x: Expr) -> Expr:
     return hl.logical_not(x == x)
+
+
+def _for_halving(x: Expr) -> Expr:
+    """A float32 that rounds to the same half. No instruction makes a half of any other type."""
+    single = hl.f32(x)
+    if x.type() == TYPES[F64]:
+        # Rounding to the odd neighbour keeps the second rounding from being a tie.
+        back, bits = hl.f64(single), hl.reinterpret(hl.UInt(32), single)
+        bits -= hl.u32(hl.abs(back) > hl.abs(x))
+        single = hl.reinterpret(TYPES[F32], bits | hl.u32((back < x) | (back > x)))
+    # This also keeps the compiler from joining two conversions into one.
+    return hl.select(_is_nan(single), _like(single, math.nan), single)
 
 
 def _exp(x: Expr) -> Expr:

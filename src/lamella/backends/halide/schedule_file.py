@@ -186,7 +186,8 @@ class _Reader:
                 f"{self._path} has no `scheduling:` map; put the layers' entries under that key"
             )
         patterns = self._by_name(sections["patterns"], "patterns") if "patterns" in sections else {}
-        entries, nests = {}, {}
+        entries: dict[str, Entry] = {}
+        nests = {}
         for name, node in self._by_name(sections["scheduling"], "scheduling").items():
             self._layer = name
             entry, nests[name] = self._entry(name, node, patterns)

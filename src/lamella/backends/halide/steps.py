@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lamella import formula as f
-from lamella.backends.halide.kernel import Call, Foreign, Writer, cost_of, loops_of
+from lamella.backends.halide.kernel import Call, Writer, cost_of, loops_of
 from lamella.backends.halide.loops import Machine, default_schedule
 from lamella.backends.halide.schedule_file import Entry, ScheduleFile, named_loops
 from lamella.backends.strided.accesses import Access, Accesses, axes_of
@@ -73,7 +73,7 @@ class Steps:
         if not is_empty(axes):
             loops = named_loops([axes[n] for n in order or range(len(axes))])
             store = Access.of(target, axes)
-            writer = Writer(self.machine, Accesses([value], store), dict.fromkeys(products))
+            writer = Writer(self.machine, _analyse(value, store), dict.fromkeys(products))
             directives = entry.directives_for(loops, self.machine)
             self.add(f"{name}.scheduled", writer.stored(store, loops, value, directives))
 
@@ -94,14 +94,18 @@ class Steps:
 
     def _call(self, target: View, axes: Sequence[Axis], value: Expression) -> Call:
         store = Access.of(target, axes)
-        # A custom layer's function needs each of its indices, so those axes must not merge.
-        foreign = isinstance(value, Load) and isinstance(value.source, Foreign)
-        accesses = Accesses([value, *(axes if foreign else ())], store)
+        accesses = _analyse(value, store)
         loops = loops_of(accesses.runs(axes[axis] for axis in target.order))
         writer, from_start = Writer(self.machine, accesses), same(target.offset, 0)
         cost = cost_of(value, accesses)
         directives = default_schedule(self.machine, loops, cost, may_repeat=from_start)
         return (writer.stored if from_start else writer.placed)(store, loops, value, directives)
+
+
+def _analyse(value: Expression, store: Access) -> Accesses:
+    """A function, unlike memory, needs each of its indices. So their axes must not merge."""
+    calls = (x for x in value.walk() if isinstance(x, Load) and not isinstance(x.source, View))
+    return Accesses([value, *(index for call in calls for index in call.indices)], store)
 
 
 def is_empty(axes: Sequence[Axis]) -> bool:

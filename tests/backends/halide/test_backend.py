@@ -1,0 +1,116 @@
+"""What the shared suite leaves out: the OpenCL target, custom nodes, threads and sizes."""
+
+import os
+
+import halide as hl
+import numpy as np
+import pytest
+
+import lamella
+from lamella import layers
+from lamella.backends import Halide
+from lamella.backends.halide import compiler
+from tests.backends.shared import test_scatter
+from tests.backends.shared.test_layers import build
+from tests.support.backends import Row
+
+pytestmark = pytest.mark.slow
+ON_OPENCL = Row("halide_opencl", "halide", lambda: Halide("opencl"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "convolution with an epilogue",
+        "depthwise convolution",
+        "attention",
+        "max pooling",
+        "layer norm",
+        "activations",
+        "comparisons",
+        "split and concat",
+        "linear resize",
+    ],
+)
+def test_a_layer_runs_on_opencl(case):
+    ON_OPENCL.check(*build(case))
+
+
+def test_scatter_and_its_index_check_run_on_opencl():
+    network, feed = test_scatter.build("nd", "add")
+    engine = ON_OPENCL.check(network, [feed], lambda x: test_scatter.scattered(x, "nd", "add"))
+    with pytest.raises(lamella.InputError, match=r"scatter.*index 9"):
+        engine.run(feed | {"indices": np.full_like(feed["indices"], 9)})
+
+
+class Mirror(lamella.Layer):
+    """Two outputs: each row backwards, times a blob; and the input itself."""
+
+    output_count = 2
+    overshoot = 0
+
+    def describe(self, inputs):
+        return [inputs[0], inputs[0]]
+
+    def halide_node(self, inputs):
+        (image, gain), mirrored, (x, y) = inputs, hl.Func(), hl.vars("x y")
+        mirrored[x, y] = image[image.width() - 1 - x + self.overshoot, y] * gain[x]
+        return [mirrored, image]
+
+
+def mirrored(layer):
+    network = lamella.Network()
+    x = network.add(layers.Transpose((1, 0)), network.add_input("x", (5, "rows")))
+    network.add(layer, x, np.arange(5, dtype=np.float32), name='mirror"; exit(1)')
+    for name, slot in zip("ab", layer.outputs, strict=True):
+        network.add_output(name, slot)
+    return network
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_a_custom_layer_supplies_its_own_node(target):
+    engine = lamella.compile(mirrored(Mirror()), backends=[Halide(target)])
+    for rows in 3, 11:
+        x = np.random.default_rng(0).standard_normal((5, rows), np.float32)
+        a, b = engine.run({"x": x}).values()
+        np.testing.assert_array_equal(a, x.T[:, ::-1] * np.arange(5, dtype=np.float32))
+        np.testing.assert_array_equal(b, x.T)
+
+
+def test_a_node_that_reads_out_of_bounds_is_an_error_and_no_abort():
+    layer = Mirror()
+    layer.overshoot = 1
+    engine = lamella.compile(mirrored(layer), backends=["halide"])
+    with pytest.raises(lamella.BackendError, match=r"mirror.*beyond the max"):
+        engine.run({"x": np.zeros((5, 3), np.float32)})
+
+
+@pytest.mark.parametrize("node", [lambda inputs: 1 / 0, lambda inputs: None, lambda x: [x[1]] * 2])
+def test_a_faulty_node_names_its_layer(node):
+    class Faulty(Mirror):
+        halide_node = staticmethod(node)
+
+    with pytest.raises(lamella.ModelError, match=r"mirror.*halide_node"):
+        engine = lamella.compile(mirrored(Faulty()), backends=["halide"])
+        engine.run({"x": np.zeros((5, 3), np.float32)})
+
+
+def test_a_new_size_compiles_nothing(monkeypatch):
+    model, (first, second), oracle = build("convolution with an epilogue")
+    row = Row("halide", "halide")
+    engine = row.check(model, [first], oracle)
+    monkeypatch.delattr(compiler, "build")
+    row.assert_close(*engine.run(second).values(), *oracle(second))
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux does")
+def test_the_number_of_threads_is_respected_and_changes_no_result():
+    model, _, _ = build("pointwise convolution")
+    feed = {"x0": np.random.default_rng(0).standard_normal((4, 37, 50, 11), np.float32)}
+    results = []
+    for threads in 1, 5:
+        engine = lamella.compile(model, backends=["halide"], threads=threads)
+        before = set(os.listdir("/proc/self/task"))
+        results += engine.run(feed).values()
+        assert len(set(os.listdir("/proc/self/task")) - before) == threads - 1
+    np.testing.assert_array_equal(*results)
