@@ -128,6 +128,17 @@ def test_inputs_and_outputs_as_codes(network, small, dtype, tmp_path):
     assert reports[0].errors == pytest.approx(reports[1].errors)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_channels_last_and_average_pooling_pass_onnxruntimes_optimiser(dtype):
+    network, feed = lamella.Network(), {"x": normal(4, 6, 6, 3)}
+    x = network.add_input("x", ("n", 6, 6, 3))
+    x = network.add(layers.Convolution(layout="NHWC"), x, normal(4, 3, 3, 3), normal(4))
+    x = network.add(layers.Pooling("average", 2, layout="NHWC"), x)
+    network.add_output("y", network.add(layers.Convolution(layout="NHWC"), x, normal(2, 4, 1, 1)))
+    model = to_model_proto(lamella.quantize(network, [feed], activation_type=dtype))
+    assert error(in_onnxruntime(model, feed, True)[0], computed(network, feed)[0]) < 0.03
+
+
 def test_outputs_that_are_not_floats_stay_as_they_are():
     network = dense(normal(4, 3))
     network.add_output("best", network.add(layers.ArgExtreme(1), network.layer("dense")))

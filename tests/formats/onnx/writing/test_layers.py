@@ -144,6 +144,7 @@ CASES = {
         normal(3, 32),
         NibbleMatMul.blocks(np.arange(160).reshape(32, 5) * 7 % 16, ROW[:2], ROW[1:]),
     ),
+    "int64 codes": (layers.Dequantize(axis=0), WHOLE.astype(np.int64), abs(ROW[:, 0])),
     "scales that broadcast": (layers.Dequantize(), WHOLE.astype(np.int8), abs(ROW[:, :1])),
     "one scale, many zeros": (layers.Quantize(), ROW, np.float32([0.1]), SIGNS.astype(np.int8)),
     "old nearest": (

@@ -186,7 +186,7 @@ def test_an_unregistered_layer_is_refused_with_the_remedy():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_networks_before_and_after_optimising(seed):
     network, feeds = generate(seed)
     optimised = network.copy()

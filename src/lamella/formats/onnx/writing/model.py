@@ -56,7 +56,6 @@ def to_model_proto(network: Network, store: Store = store_inside) -> ModelProto:
         store(array, model.graph.initializer.add(name=name))
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in draft.opsets.items())
     model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    model.ir_version = max(model.ir_version, 10)
     _describe(model, network.metadata)
     return model
 

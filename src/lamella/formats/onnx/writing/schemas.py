@@ -16,7 +16,8 @@ from lamella.graph.specialise import SHORT
 
 # Every form that is written here stays valid from this opset on, so a node that needs a later
 # one can raise it for the whole model.
-OPSET = 21
+# From 21 on, onnxruntime's optimiser breaks int8 models that have a Transpose between codes.
+OPSET = 20
 
 
 @functools.cache
@@ -60,6 +61,8 @@ def infer(schema: defs.OpSchema, node: Node) -> str | None:
     if any(isinstance(value, Graph) for value in node.attributes.values()):
         return None
     add_attributes(proto, node.attributes)
+    if unknown := {attribute.name for attribute in proto.attribute} - set(schema.attributes):
+        return f"the installed onnx package's {node.operator} has no {min(unknown)}; upgrade it"
     inferred = {}
     if all(value.dtype is not None for value in given.values()):
         try:

@@ -46,6 +46,8 @@ def normalization(draft: Draft, layer: layers.Normalization, x: Value, *affine: 
 def per_channel(draft: Draft, layer: layers.BatchNormalization, x: Value, *vectors: Value) -> Value:
     mixed = any(vector.dtype != x.dtype for vector in vectors) and x.dtype is not None
     groups = layer.groups if isinstance(layer, layers.GroupNormalization) else None
+    if groups is not None:
+        draft.require_opset(21)  # Before it, the scale and the bias had one value a group.
 
     def write(data: Value) -> Value:
         data = draft.widen(data) if mixed else data

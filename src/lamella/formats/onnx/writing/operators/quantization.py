@@ -30,8 +30,12 @@ def scaled(
             draft.add("Expand", draft.scalar(p), shape) if one else p
             for p, one in zip(parameters, single, strict=True)
         )
-    if not layer.block_size and any((p.rank or 0) > 1 for p in parameters):
-        # ONNX's parameters do not broadcast.
+    broadcasts = any((p.rank or 0) > 1 for p in parameters)
+    if not layer.block_size and (broadcasts or x.dtype in (np.int64, np.uint32, np.uint64)):
+        # ONNX's parameters do not broadcast, and its codes are never this wide.
+        if axis is not None and not broadcasts:
+            column = [-1] + [1] * (x.known_rank() - 1 - axis if axis >= 0 else -1 - axis)
+            parameters = tuple(draft.reshape(p, column) for p in parameters)
         loads = [Load(np.dtype(v.dtype or np.float32), v, ()) for v in (x, *parameters)]
         data, scale, *zero = loads
         return write_expression(draft, layer.expression(data, scale, zero[0] if zero else None))

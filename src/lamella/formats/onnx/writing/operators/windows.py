@@ -43,10 +43,12 @@ class Placement:
     @property
     def steps(self) -> dict[str, Any]:
         """The attributes that do not concern padding."""
+        dilations = [axis.dilation for axis in self.axes]
         return {
             "kernel_shape": [axis.window for axis in self.axes],
             "strides": [axis.stride for axis in self.axes],
-            "dilations": [axis.dilation for axis in self.axes],
+            # onnxruntime's quantised AveragePool refuses the attribute, even if it is all ones.
+            "dilations": dilations if max(dilations, default=1) > 1 else None,
         }
 
     def padding(self) -> dict[str, Any] | None:
