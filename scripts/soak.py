@@ -6,6 +6,7 @@ It prints JSON: megabytes after the first tenth of each, and at the end. It need
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import mmap
@@ -22,16 +23,20 @@ random = np.random.default_rng(0)
 
 
 def state():
-    """Megabytes that are resident, megabytes of generated code, and open files."""
+    """Megabytes resident, held once the C library has returned what is free, and of code."""
     gc.collect()
     code = 0
     for line in Path("/proc/self/maps").read_text().splitlines():
         addresses, rights, _, _, _, *name = line.split()
         start, end = (int(address, 16) for address in addresses.split("-"))
         code += (end - start) * ("x" in rights and not name)
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    files = len(os.listdir("/proc/self/fd"))
-    return {"resident": round(resident / 1e6, 1), "code": round(code / 1e6, 3), "files": files}
+    before, files = resident(), len(os.listdir("/proc/self/fd"))
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return {"resident": before, "held": resident(), "code": round(code / 1e6, 3), "files": files}
+
+
+def resident():
+    return round(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6, 1)
 
 
 def engine_of(number):

@@ -223,5 +223,5 @@ def test_memory_is_flat_over_runs_and_engines():
     script = "import runpy; runpy.run_path('scripts/soak.py', run_name='__main__')"
     for states in json.loads(run_script(script, "--runs", 10_000, "--engines", 200)).values():
         first, last = states["start"], states["end"]
-        assert last["resident"] < 1.08 * first["resident"], states
+        assert last["held"] < first["held"] + 6, states
         assert (last["code"], last["files"]) == (first["code"], first["files"])
