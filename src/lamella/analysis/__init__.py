@@ -1,7 +1,8 @@
 """Seeing inside a model: inspecting, drawing, profiling and comparing."""
 
-from lamella.analysis.comparison import Comparison, Difference, compare
+from lamella.analysis.comparison import compare
 from lamella.analysis.counting import Counts
+from lamella.analysis.differences import Comparison, Difference
 from lamella.analysis.drawing import Drawing, draw
 from lamella.analysis.inspection import Inspection, inspect
 from lamella.analysis.profiling import Profile, StepProfile, profile

@@ -7,13 +7,14 @@ own earlier ones. Rounding therefore never adds up, and a fault shows in its own
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from lamella.analysis.differences import Comparison, Difference
 from lamella.analysis.distance import distance, least_tolerance, miscoding
 from lamella.analysis.samples import Shapes, made_up_inputs
 from lamella.analysis.subject import Source, network_of, step_of_each_layer
@@ -35,66 +36,6 @@ from lamella.runtime.inputs import check_inputs
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
 _WINOGRAD_GAIN = 3  # Its transforms magnify the rounding of weights to halves.
 _LUCK = 8  # How many times further one sound run may end from the reference than another.
-
-
-@dataclass(frozen=True)
-class Difference:
-    """How far one tensor is from the reference's.
-
-    `error` is the largest difference as a share of the tensor's largest magnitude. It is infinite
-    where a shape, a NaN or an infinity differs.
-    """
-
-    layer: str
-    type: str
-    tensor: str
-    step: Step | None
-    error: float
-    absolute_error: float
-    tolerance: float
-
-    @property
-    def departs(self) -> bool:
-        return self.error > self.tolerance
-
-    def to_dict(self) -> dict[str, Any]:
-        # JSON has no infinity.
-        fields = {k: None if v == np.inf else v for k, v in asdict(self).items()}
-        return fields | {"step": self.step and self.step._asdict(), "departs": self.departs}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`layers` has each step's own error, and `outputs` the errors of the whole run."""
-
-    first: Difference | None
-    layers: tuple[Difference, ...]
-    outputs: tuple[Difference, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "first": self.first and self.first.to_dict(),
-            "layers": [difference.to_dict() for difference in self.layers],
-            "outputs": [difference.to_dict() for difference in self.outputs],
-        }
-
-    def __str__(self) -> str:
-        if self.first is None:
-            largest = max((x.error for x in self.layers if x.tolerance < np.inf), default=0)
-            return f"no layer departs from the reference; the largest error is {largest:.2g}"
-        x = self.first
-        text = (
-            f"layer {x.layer!r} ({x.type}) is the first to depart from the reference: tensor "
-            f"{x.tensor!r} has an error of {x.error:.2g} (absolute {x.absolute_error:.2g}), "
-            f"where {x.tolerance:.2g} is allowed"
-        )
-        if x.step is not None:
-            text += f"\nit runs in the {x.step.backend} step {x.step.kernel}"
-            others = [repr(name) for name in x.step.layers if name != x.layer]
-            text += f", fused with {', '.join(others)}" if others else ""
-        if all(x.tensor != other.tensor or other.departs for other in self.layers):
-            return text
-        return f"{text}\nthe fault vanishes when inner tensors are watched, so it may lie earlier"
 
 
 def compare(

@@ -1,6 +1,5 @@
 """A network's layers as OpenCV lists, names and numbers them."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from lamella.dnn.conventions import NotFoundError
 from lamella.dnn.nodes import Node, Pin
 from lamella.errors import InputError
 from lamella.graph import Input, Network
+from lamella.text import suggestion
 
 INPUT_TYPE = "__NetInputLayer__"
 
@@ -71,11 +71,9 @@ class Listing:
             if 0 <= port < (1024 if open_ended else len(node.outputs)):
                 return Pin(node, port)
             raise NotFoundError(f"{node.label} has no output {key!r}; it has {len(node.outputs)}")
-        close = difflib.get_close_matches(text, [*self._by_name, *self.input_names])
-        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else ""
-        raise NotFoundError(
-            f"the network has no layer {text!r}; {advice or 'getLayerNames() lists them'}"
-        )
+        names = (*self._by_name, *self.input_names)
+        advice = suggestion(text, names, "getLayerNames() lists them")
+        raise NotFoundError(f"the network has no layer {text!r}{advice}")
 
     def splits(self, text: str) -> Iterator[tuple[Node, str]]:
         """The ways to read `layer.key`. Both parts may have dots of their own."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, TensorDescription
-from lamella.layers.rules import common_type, require, require_shape, working_type
+from lamella.layers.rules import common_type, require, require_groups, require_shape, working_type
 from lamella.layers.window import Windowed
 from lamella.sizes import Size, product, require_equal
 
@@ -29,12 +29,7 @@ class Convolution(Windowed):
         require(x.rank == weights.rank >= 3, "data and weights must have one rank, of 3 or more")
         filters, depth, *window = map(int, weights.shape)
         batch, channels, _ = self.layout.separate(x.shape)
-        require(
-            isinstance(self.groups, int | np.integer)
-            and self.groups > 0
-            and filters % self.groups == 0,
-            f"groups is {self.groups!r}, which does not divide the {filters} filters",
-        )
+        require_groups(self.groups, filters, "filters")
         require(
             require_equal(channels, depth * self.groups),
             f"the weights expect {depth * self.groups} input channels, but got {channels}",

@@ -10,7 +10,7 @@ from enum import StrEnum, auto
 import numpy as np
 
 from lamella.formula.evaluate import wrap_indices
-from lamella.formula.expression import Expression, Tensor
+from lamella.formula.expression import Axis, Expression, Tensor
 from lamella.formula.functions import checked
 from lamella.formula.operations import kind_of
 from lamella.graph import Array, DType, Layer, Shape, TensorDescription
@@ -141,6 +141,8 @@ _COMBINE: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
 }
+_OPERATIONS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+_ON_BOOLS = {"add": "or", "mul": "and"}
 
 
 @dataclass(eq=False)
@@ -192,6 +194,26 @@ class Scatter(Layer):
         else:
             _COMBINE[self.reduction].at(target, places, updates)
         return [y]
+
+    def destination(
+        self, shape: Shape, indices: Tensor, axes: Sequence[Axis]
+    ) -> tuple[list[Expression], list[Axis]]:
+        """For kernels: where in data of this shape the update at `axes` goes.
+
+        Only updates that differ along the axes of the second list alone can meet.
+        """
+        place: list[Expression]
+        if self.mode == ScatterMode.ELEMENT:
+            place = list(axes)
+            place[self.axis] = checked(indices[axes], shape[self.axis])
+            return place, [axes[self.axis]]
+        rivals, sizes = list(axes[: len(indices.shape) - 1]), shape[: int(indices.shape[-1])]
+        place = [checked(indices[[*rivals, n]], size) for n, size in enumerate(sizes)]
+        return [*place, *axes[len(rivals) :]], rivals
+
+    def combiner(self, dtype: DType) -> str:
+        """The operation of a formula that takes in one update, for a reduction but the mean."""
+        return (_OPERATIONS | (_ON_BOOLS if dtype.kind == "b" else {}))[self.reduction]
 
     def operations(
         self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]

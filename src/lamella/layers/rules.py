@@ -16,6 +16,13 @@ def require(condition: bool, problem: str) -> None:
         raise ModelError(problem)
 
 
+def require_groups(groups: int, count: int, what: str) -> None:
+    require(
+        isinstance(groups, int | np.integer) and groups > 0 and count % groups == 0,
+        f"groups is {groups!r}, which does not divide the {count} {what}",
+    )
+
+
 def require_shape(actual: Shape, expected: Sequence[Size], what: str) -> None:
     matches = len(actual) == len(expected) and all(map(require_equal, actual, expected))
     require(matches, f"{what} must have the shape {list(expected)}, but got {list(actual)}")

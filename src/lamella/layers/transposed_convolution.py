@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, Shape, TensorDescription
-from lamella.layers.rules import common_type, require, require_shape, working_type
+from lamella.layers.rules import common_type, require, require_groups, require_shape, working_type
 from lamella.layers.window import Layout, PaddingMode, PerAxis, WindowAxis, Windowed, per_axis
 from lamella.sizes import Size, maximum, minimum, product, require_equal
 
@@ -80,12 +80,7 @@ class TransposedConvolution(Windowed):
         require(x.rank == weights.rank >= 3, "data and weights must have one rank, of 3 or more")
         depth, per_group, *window = map(int, weights.shape)
         batch, channels, _ = self.layout.separate(x.shape)
-        require(
-            isinstance(self.groups, int | np.integer)
-            and self.groups > 0
-            and depth % self.groups == 0,
-            f"groups is {self.groups!r}, which does not divide the {depth} channels",
-        )
+        require_groups(self.groups, depth, "channels")
         require(
             require_equal(channels, depth),
             f"the weights expect {depth} input channels, but got {channels}",

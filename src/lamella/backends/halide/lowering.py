@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from lamella import layers
 from lamella.backends.halide import products
-from lamella.backends.halide.kernel import Foreign, Writer, loops_of
-from lamella.backends.halide.loops import Directive, iterations, spread
-from lamella.backends.halide.steps import Steps, is_empty
-from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.halide.kernel import Foreign
+from lamella.backends.halide.steps import Steps
+from lamella.backends.strided.accesses import axes_of
 from lamella.backends.strided.fusion import Fusion, Role, plain_role
 from lamella.backends.strided.lowering import Lowering
 from lamella.backends.strided.views import View
-from lamella.formula.expression import Axis, Expression, Load, apply
+from lamella.formula.expression import Axis, Expression, Load
 from lamella.graph import Constant, Layer
 from lamella.sizes import Size, same
 
@@ -66,26 +65,6 @@ class HalideLowering(Lowering):
             self.assign("custom", target, axes, Load(target.dtype, source, axes[::-1]))
             outputs.append(target)
         return outputs
-
-    def _scatter(self, layer: layers.Scatter, data: View, indices: View, updates: View) -> View:
-        """Updates that could meet are applied in order, by one thread."""
-        axes, output = axes_of(updates.shape), _dense(data)
-        place, rivals = layer.destination(data.shape, indices.tensor, axes)
-        self.steps.check_indices(place)
-        self.copy(data, output)
-        if is_empty(axes):
-            return output
-        value = updates.tensor[axes]
-        if layer.reduction != "none":
-            value = apply(layer.combiner(output.dtype), output.tensor[place], value)
-        free = [axis for axis in axes if axis not in rivals] or [*axes_of((1,))]
-        loops = loops_of([Run((axis,), axis.extent) for axis in (*free, *rivals)])
-        machine, store = self.steps.machine, Access.of(output, place)
-        outer = {loop.name: loop.extent for loop in loops[len(rivals) :]}
-        directives: list[Directive] = spread(machine, outer, 8 * iterations(rivals))
-        writer = Writer(machine, Accesses([value], store))
-        self.steps.add("scatter", writer.placed(store, loops, value, directives))
-        return output
 
 
 def _dense(like: View) -> View:

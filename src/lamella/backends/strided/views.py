@@ -130,6 +130,21 @@ class View:
         return self.strides[axes[-1]] if axes else 1
 
 
+def as_matrices(a: View, b: View, rank: int) -> tuple[View, View, list[int | None]]:
+    """A product's operands with each vector as a matrix, and the axes of their product.
+
+    Those are the `rank` axes of the layer's result, and None for one that a vector lacks.
+    """
+    order: list[int | None] = [*range(rank)]
+    if b.rank == 1:
+        b = b.split(0, b.shape[0], 1)
+        order.append(None)
+    if a.rank == 1:
+        a = a.split(0, 1, a.shape[0])
+        order.insert(len(order) - 1, None)
+    return a, b.broadcast((*[1] * (len(order) - b.rank), *b.shape)), order
+
+
 def order_by(strides: dict[int, Size], rank: int) -> list[int]:
     """Axes from the slowest to the fastest. Those without a stride come first."""
     ranked = sorted(strides, key=lambda axis: -magnitude(strides[axis]))

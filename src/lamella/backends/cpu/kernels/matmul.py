@@ -10,7 +10,7 @@ from lamella.backends.cpu.kernels.formula import contiguous, copy
 from lamella.backends.cpu.kernels.zero_points import correction, zero_point
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion
-from lamella.backends.strided.views import View
+from lamella.backends.strided.views import View, as_matrices
 from lamella.sizes import same
 
 
@@ -19,14 +19,7 @@ def multiply(
 ) -> View:
     """The third input is the bias of a float product, or the zero point of an integer one."""
     a, b, *extra = inputs
-    order: list[int | None] = [*range(len(fusion.shape))]
-    if b.rank == 1:
-        b = b.split(0, b.shape[0], 1)
-        order.append(None)
-    if a.rank == 1:
-        a = a.split(0, 1, a.shape[0])
-        order.insert(len(order) - 1, None)
-    b = b.broadcast((*[1] * (len(order) - b.rank), *b.shape))
+    a, b, order = as_matrices(a, b, len(fusion.shape))
     arithmetic, bias = arithmetic_for(schedule, a, b), extra[0] if extra else None
     if isinstance(arithmetic, Integers):
         bias = correction(schedule, zero_point(schedule, a, extra), arithmetic.shift(a.dtype), b, 1)

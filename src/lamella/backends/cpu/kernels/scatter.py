@@ -8,11 +8,8 @@ from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
-from lamella.formula.expression import Expression, apply
-from lamella.formula.functions import checked
+from lamella.formula.expression import apply
 from lamella.sizes import product, same
-
-_OPERATIONS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 
 
 def unscatterable(layer: layers.Scatter) -> str | None:
@@ -27,17 +24,10 @@ def scatter(schedule: Schedule, layer: layers.Scatter, inputs: Sequence[View]) -
     data, indices, updates = inputs
     target, axes = View.dense(data.shape, data.dtype), axes_of(updates.shape)
     copy(schedule, data, target)
-    places: list[Expression]
-    if layer.mode == "element":
-        places = list(axes)
-        places[layer.axis] = checked(indices.tensor[axes], data.shape[layer.axis])
-    else:
-        end, sizes = indices.rank - 1, data.shape[: int(indices.shape[-1])]
-        places = [checked(indices.tensor[(*axes[:end], n)], s) for n, s in enumerate(sizes)]
-        places += axes[end:]
+    places, _ = layer.destination(data.shape, indices.tensor, axes)
     value = updates.tensor[axes]
     if layer.reduction != "none":
-        value = apply(_OPERATIONS[layer.reduction], target.tensor[places], value)
+        value = apply(layer.combiner(data.dtype), target.tensor[places], value)
     store = Access.of(target, places)
     accesses = Accesses([*(index for index, _ in store.computed), value], store)
     runs = accesses.runs(axes)
