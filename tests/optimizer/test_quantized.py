@@ -94,6 +94,19 @@ def test_static(source, form, data, weights, per_channel):
         assert kernels.count("formula") <= 3
 
 
+def test_as_openvino_saves_it(source):
+    import openvino
+
+    path, saved = source.with_name("small.onnx"), source.with_name("small.xml")
+    quantization.quantize_static(source, path, Samples(), per_channel=True)
+    openvino.save_model(openvino.Core().read_model(path), saved, compress_to_fp16=False)
+    engine = lamella.compile(saved)
+    wanted = lamella.compile(path, backends=["reference"]).run(FEED)["y"]
+    assert np.linalg.norm(engine.run(FEED)["y"] - wanted) <= 2e-2 * np.linalg.norm(wanted)
+    kernels = {step.kernel.split(".")[0] for step in engine.steps}
+    assert "convolution_int8" in kernels and "convolution" not in kernels
+
+
 def test_dynamic(source):
     path = source.with_name("small.onnx")
     quantization.quantize_dynamic(source, path, weight_type=QuantType.QUInt8)

@@ -23,7 +23,13 @@ from lamella.optimizer.permutes import (
     transpose_as_reshape,
 )
 from lamella.optimizer.pinning import fenced
-from lamella.optimizer.quantized import divide_early, keep_nibbles, move_codes, multiply_codes
+from lamella.optimizer.quantized import (
+    divide_early,
+    keep_nibbles,
+    move_codes,
+    multiply_codes,
+    recognise_dequantize,
+)
 from lamella.optimizer.rewrite import Rewriter
 from lamella.optimizer.scales import fold_scale_after, fold_scale_before, lower_batch_normalization
 from lamella.optimizer.siblings import merge_siblings
@@ -66,6 +72,7 @@ def use_integers(network: Network) -> None:
     if any(isinstance(layer, Dequantize) for layer in network):
         rewriter = Rewriter(network)
         with np.errstate(all="ignore"):
+            rewriter.sweep(recognise_dequantize)
             rewriter.sweep(multiply_codes, keep_nibbles, move_codes)
             rewriter.sweep(fold_constants)
             rewriter.sweep(divide_early)

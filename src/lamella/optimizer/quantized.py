@@ -38,6 +38,27 @@ class _Weights(NamedTuple):
     block_size: int
 
 
+@rewrite(Elementwise)
+def recognise_dequantize(layer: Elementwise) -> bool:
+    """`(cast(codes) - zero) * scale`, as OpenVINO's converter spells it."""
+    if not (factors := operands(layer, "multiply")):
+        return False
+    real, *zero = operands(factors[0].layer, "subtract") or factors[:1]
+    cast = real.layer
+    if not isinstance(cast, layers.Cast) or not _is_single(cast.dtype):
+        return False
+    dtype = _code_type(cast)
+    values = [constant_value(x) for x in (factors[1], *zero)]
+    numbers = [x for x in values if x is not None and x.shape == () and x.dtype == np.float32]
+    if dtype is None or dtype not in (np.int8, np.uint8) or len(numbers) < len(values):
+        return False
+    points = [x.astype(dtype) for x in numbers[1:]]
+    expect(points == numbers[1:], "the zero point is no code")
+    edit = Edit(layer, factors[0].layer, cast)
+    new = edit.add(Dequantize(), cast.sources[0], factors[1], *points)
+    return finish(edit, layer.outputs[0], new)
+
+
 @rewrite(layers.Convolution, layers.MatMul)
 def multiply_codes(layer: layers.Convolution | layers.MatMul) -> bool:
     """A product of dequantised tensors is the product of their codes, dequantised."""
@@ -165,7 +186,7 @@ def _coding_of(layer: Quantize | Dequantize) -> _Coding | None:
 
 def _code_type(layer: Layer) -> DType | None:
     """The type of the codes that a layer makes or reads, where no zero point tells."""
-    if isinstance(layer, Dequantize):
+    if isinstance(layer, Dequantize | layers.Cast):
         source = layer.sources[0]
         if source.description is not None:
             return source.description.dtype
