@@ -47,16 +47,30 @@ def recognise_dequantize(layer: Elementwise) -> bool:
     cast = real.layer
     if not isinstance(cast, layers.Cast) or not _is_single(cast.dtype):
         return False
-    dtype = _code_type(cast)
+    codes, dtype, shift = _codes_under(cast)
     values = [constant_value(x) for x in (factors[1], *zero)]
     numbers = [x for x in values if x is not None and x.shape == () and x.dtype == np.float32]
     if dtype is None or dtype not in (np.int8, np.uint8) or len(numbers) < len(values):
         return False
-    points = [x.astype(dtype) for x in numbers[1:]]
-    expect(points == numbers[1:], "the zero point is no code")
+    point = np.array(sum(numbers[1:], shift))
+    expect(point.astype(dtype) == point, "the zero point is no code")
     edit = Edit(layer, factors[0].layer, cast)
-    new = edit.add(Dequantize(), cast.sources[0], factors[1], *points)
+    new = edit.add(Dequantize(), codes, factors[1], point.astype(dtype))
     return finish(edit, layer.outputs[0], new)
+
+
+def _codes_under(cast: layers.Cast) -> tuple[OutputSlot, DType | None, int]:
+    """The codes that a cast reads, their type, and by how much they exceed what it gives.
+
+    A FakeQuantize that stands for a Quantize leaves its codes as floats, which are then cast.
+    """
+    narrow = cast.sources[0].layer
+    if isinstance(narrow, layers.Cast) and isinstance(real := narrow.sources[0].layer, Dequantize):
+        coding, dtype = _coding_of(real), element_type(narrow.dtype)
+        lowest = np.iinfo(dtype).min if dtype in (np.int8, np.uint8) else None
+        if coding and coding.scale == 1 and np.iinfo(coding.dtype).min - coding.zero == lowest:
+            return real.sources[0], coding.dtype, coding.zero
+    return cast.sources[0], _code_type(cast), 0
 
 
 @rewrite(layers.Convolution, layers.MatMul)
