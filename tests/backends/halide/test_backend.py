@@ -1,5 +1,6 @@
 """What the shared suite leaves out: the OpenCL target, custom nodes, threads and sizes."""
 
+import multiprocessing
 import os
 
 import halide as hl
@@ -10,8 +11,10 @@ import lamella
 from lamella import layers
 from lamella.backends import Halide
 from lamella.backends.halide import compiler
+from lamella.graph import evaluate
 from tests.backends.shared import test_scatter
 from tests.backends.shared.test_layers import build
+from tests.support import gpu_cases
 from tests.support.backends import Row
 
 pytestmark = pytest.mark.slow
@@ -32,8 +35,9 @@ ON_OPENCL = Row("halide_opencl", "halide", lambda: Halide("opencl"))
         "linear resize",
     ],
 )
-def test_a_layer_runs_on_opencl(case):
+def test_a_layer_runs_on_opencl(case, capfd):
     ON_OPENCL.check(*build(case))
+    assert not capfd.readouterr().out  # Where Halide prints its warnings.
 
 
 def test_scatter_and_its_index_check_run_on_opencl():
@@ -41,6 +45,18 @@ def test_scatter_and_its_index_check_run_on_opencl():
     engine = ON_OPENCL.check(network, [feed], lambda x: test_scatter.scattered(x, "nd", "add"))
     with pytest.raises(lamella.InputError, match=r"scatter.*index 9"):
         engine.run(feed | {"indices": np.full_like(feed["indices"], 9)})
+
+
+@pytest.mark.parametrize("generator", gpu_cases.GENERATORS)
+def test_a_seeded_kernel_agrees_with_the_reference(generator):
+    gpu_cases.check(generator, 1, Halide(), "fp32")
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_scatter_averages(target):
+    network, feed = test_scatter.build("element", "mean")
+    row = Row("halide", "halide", lambda: Halide(target))
+    row.check(network, [feed], lambda feed: evaluate(network, list(feed.values())))
 
 
 class Mirror(lamella.Layer):
@@ -114,3 +130,16 @@ def test_the_number_of_threads_is_respected_and_changes_no_result():
         results += engine.run(feed).values()
         assert len(set(os.listdir("/proc/self/task")) - before) == threads - 1
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_a_forked_child_runs_its_parents_engine():
+    model, feeds, oracle = build("pointwise convolution")
+    row = Row("halide", "halide")
+    engine, (expected,) = row.check(model, feeds, oracle, threads=2), oracle(feeds[0])
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: row.assert_close(*engine.run(feeds[0]).values(), expected)
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0

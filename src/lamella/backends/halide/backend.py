@@ -19,6 +19,7 @@ from lamella.layers.reshaping import Reshaping
 from lamella.optimizer.decompose import can_decompose, decompose
 
 _PRODUCTS = (layers.Convolution, layers.TransposedConvolution, layers.MatMul, layers.Attention)
+_WITHOUT_FORMULA = (*_PRODUCTS, layers.Scatter, layers.Shape)  # Planning folds a Shape.
 _TARGETS = ("cpu", "opencl")
 
 
@@ -66,6 +67,9 @@ class Halide(Backend):
             return "it needs tensors whose sizes are known before they are computed"
         if reason := self._lacks(slot.described.dtype for slot in slots):
             return reason
+        averages = isinstance(layer, layers.Scatter) and layer.reduction == "mean"
+        if averages and layer.outputs[0].described.dtype.kind != "f":
+            return "it has no kernel for a Scatter that averages integers"
         if custom or isinstance(layer, Reshaping | layers.Concat | layers.Scatter):
             return None
         if isinstance(layer, _PRODUCTS):
@@ -111,9 +115,6 @@ class Halide(Backend):
 def _has_no_kernel(layer: Layer) -> str | None:
     if isinstance(layer, layers.TransposedConvolution) and not can_decompose(layer):
         return "its weights are not constant"
-    if isinstance(layer, layers.Scatter):
-        return "it has no kernel for a Scatter that averages" if layer.reduction == "mean" else None
-    # A Shape is never run: planning folds it.
-    if type(layer).formula is not Layer.formula or isinstance(layer, (*_PRODUCTS, layers.Shape)):
+    if type(layer).formula is not Layer.formula or isinstance(layer, _WITHOUT_FORMULA):
         return None
     return f"it has no kernel for {layer.type}"

@@ -197,7 +197,8 @@ class Writer:
             # Rows past the end repeat the last, so that every tile is whole.
             if not same(own[1].extent % tile.rows, 0):
                 body.clamp(own[1])
-            updates = [Directive("vectorize", ("v0",)), Directive("unroll", ("v1",))]
+            along = "vectorize" if tile.columns > 1 else "unroll"
+            updates = [Directive(along, ("v0",)), Directive("unroll", ("v1",))]
             directives = [
                 Directive("compute_at", ("item",)),
                 Directive("align_bounds", ("v0",), tile.columns),

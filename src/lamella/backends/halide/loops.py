@@ -94,9 +94,10 @@ def spread(machine: Machine, extents: dict[str, Size], cost: int) -> list[Direct
 def choose_tile(machine: Machine, rows: Size, columns: Size) -> Tile:
     """The tile that covers the output in the fewest cycles. All fit in sixteen registers."""
     lanes = machine.lanes
-    rows, columns = (size if isinstance(size, int) else 960 for size in (rows, columns))
     if machine.on_device:
-        return Tile(min(max(rows, 1), 4), lanes)
+        # Halide would guard a partial tile with an assertion, which OpenCL cannot hold.
+        return Tile(*(math.gcd(n, lanes) if isinstance(n, int) else 1 for n in (rows, columns)))
+    rows, columns = (size if isinstance(size, int) else 960 for size in (rows, columns))
 
     def cycles(tile: Tile) -> int:
         vectors = tile.columns // lanes

@@ -1,10 +1,12 @@
 """Which kernel each layer gets."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lamella import layers
 from lamella.backends.halide import products
 from lamella.backends.halide.kernel import Foreign
+from lamella.backends.halide.scatter import scatter
 from lamella.backends.halide.steps import Steps
 from lamella.backends.strided.accesses import axes_of
 from lamella.backends.strided.fusion import Fusion, Role, plain_role
@@ -47,7 +49,7 @@ class HalideLowering(Lowering):
         if layer.node_builder("halide"):
             return self._custom(layer, inputs)
         if isinstance(layer, layers.Scatter):
-            return [self._scatter(layer, *inputs)]
+            return [scatter(self.steps, layer, *inputs)]
         assert isinstance(layer, layers.Attention)
         return [products.attend(self.steps, layer, inputs)]
 
@@ -57,7 +59,7 @@ class HalideLowering(Lowering):
         for view in inputs:
             whole = same(view.offset, 0) and view.is_dense(range(view.rank))
             buffer = (view if whole else products.arranged(self.steps, view)).buffer
-            dense.append(View(buffer, view.dtype, view.shape, _dense(view).strides))
+            dense.append(replace(View.dense(view.shape, view.dtype), buffer=buffer))
         for number, slot in enumerate(layer.outputs):
             target = View.dense(slot.described.shape, slot.described.dtype)
             source = Foreign(build, dense, layer.label, number, len(layer.outputs))
@@ -65,7 +67,3 @@ class HalideLowering(Lowering):
             self.assign("custom", target, axes, Load(target.dtype, source, axes[::-1]))
             outputs.append(target)
         return outputs
-
-
-def _dense(like: View) -> View:
-    return View.dense(like.shape, like.dtype)

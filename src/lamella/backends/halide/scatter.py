@@ -1,0 +1,65 @@
+"""Scatter. Updates that could meet are applied in order, by one thread."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lamella import formula as f
+from lamella.backends.halide.kernel import Writer, loops_of
+from lamella.backends.halide.loops import iterations, spread
+from lamella.backends.halide.steps import Steps, is_empty
+from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
+from lamella.backends.strided.views import View
+from lamella.formula.expression import Axis, Expression, apply, as_expression
+from lamella.formula.functions import checked
+from lamella.layers.indexing import Scatter, ScatterMode
+
+_COMBINERS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+_ON_BOOLS = {"add": "or", "mul": "and"}
+
+
+def scatter(steps: Steps, layer: Scatter, data: View, indices: View, updates: View) -> View:
+    axes, everywhere = axes_of(updates.shape), axes_of(data.shape)
+    place: list[Expression]
+    if layer.mode == ScatterMode.ELEMENT:
+        axis = layer.axis % data.rank
+        place, rivals = list(axes), [axes[axis]]
+        place[axis] = checked(indices.tensor[axes], data.shape[axis])
+    else:
+        rivals, sizes = list(axes[: indices.rank - 1]), data.shape[: int(indices.shape[-1])]
+        place = [checked(indices.tensor[[*rivals, n]], size) for n, size in enumerate(sizes)]
+        place += axes[len(rivals) :]
+    steps.check_indices(place)
+
+    def filled(name: str, value: Expression) -> View:
+        target = View.dense(data.shape, value.dtype)
+        steps.assign(name, target, everywhere, value)
+        return target
+
+    def combined(reduction: str, term: Callable[[Expression], Expression]) -> View:
+        target, value = filled("copy", term(data.tensor[everywhere])), term(updates.tensor[axes])
+        if reduction != "none":
+            names = _COMBINERS | (_ON_BOOLS if target.dtype.kind == "b" else {})
+            value = apply(names[reduction], target.tensor[place], value)
+        if not is_empty(axes):
+            _update(steps, Access.of(target, place), axes, rivals, value)
+        return target
+
+    if layer.reduction != "mean":
+        return combined(layer.reduction, lambda x: x)
+    wide = np.dtype(np.float32 if steps.machine.on_device else np.float64)
+    sums = combined("add", lambda x: f.cast(x, wide)).tensor[everywhere]
+    counts = combined("add", lambda _: as_expression(1, wide)).tensor[everywhere]
+    return filled("formula", f.cast(sums / counts, data.dtype))
+
+
+def _update(
+    steps: Steps, store: Access, axes: Sequence[Axis], rivals: Sequence[Axis], value: Expression
+) -> None:
+    """Only updates that differ along `rivals` alone can meet, so those are the inner loops."""
+    free = [axis for axis in axes if axis not in rivals] or [*axes_of((1,))]
+    loops = loops_of([Run((axis,), axis.extent) for axis in (*free, *rivals)])
+    outer = {loop.name: loop.extent for loop in loops[len(rivals) :]}
+    directives = spread(steps.machine, outer, 8 * iterations(rivals))
+    writer = Writer(steps.machine, Accesses([value], store))
+    steps.add("scatter", writer.placed(store, loops, value, directives))
