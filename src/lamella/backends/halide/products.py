@@ -14,7 +14,7 @@ from lamella.backends.halide.schedule_file import Entry, named_loops
 from lamella.backends.halide.steps import Steps, is_empty
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.fusion import Fusion
-from lamella.backends.strided.views import View
+from lamella.backends.strided.views import View, as_matrices
 from lamella.formula.expression import Axis, Expression, Load, Reduction, as_expression
 from lamella.formula.functions import reduce
 from lamella.graph import Shape
@@ -104,18 +104,11 @@ def _convolve_by_entry(
 
 def multiply(steps: Steps, name: str, inputs: Sequence[View], fusion: Fusion) -> View:
     a, b, *bias = inputs
-    own = axes_of(fusion.shape)
-    axes, target = list(own), _output(fusion)
-    if b.rank == 1:
-        b = b.split(0, b.shape[0], 1)
-        axes += axes_of((1,))
-    if a.rank == 1:
-        a = a.split(0, 1, a.shape[0])
-        axes.insert(len(axes) - 1, *axes_of((1,)))
-    *batch, row, column = axes
+    own, target = axes_of(fusion.shape), _output(fusion)
+    a, b, order = as_matrices(a, b, len(own))
+    *batch, row, column = axes = [axes_of((1,))[0] if n is None else own[n] for n in order]
     (depth,) = axes_of(a.shape[-1:])
     element = a.broadcast((*_shape(batch), *a.shape[-2:])).tensor[[*batch, row, depth]]
-    b = b.broadcast((*[1] * (len(axes) - b.rank), *b.shape))
 
     def finish(total: Expression) -> Expression:
         return _finish(fusion, own, total, [x.tensor[[column][: x.rank]] for x in bias])

@@ -11,24 +11,12 @@ from lamella.backends.halide.steps import Steps, is_empty
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, apply, as_expression
-from lamella.formula.functions import checked
-from lamella.layers.indexing import Scatter, ScatterMode
-
-_COMBINERS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
-_ON_BOOLS = {"add": "or", "mul": "and"}
+from lamella.layers.indexing import Scatter
 
 
 def scatter(steps: Steps, layer: Scatter, data: View, indices: View, updates: View) -> View:
     axes, everywhere = axes_of(updates.shape), axes_of(data.shape)
-    place: list[Expression]
-    if layer.mode == ScatterMode.ELEMENT:
-        axis = layer.axis % data.rank
-        place, rivals = list(axes), [axes[axis]]
-        place[axis] = checked(indices.tensor[axes], data.shape[axis])
-    else:
-        rivals, sizes = list(axes[: indices.rank - 1]), data.shape[: int(indices.shape[-1])]
-        place = [checked(indices.tensor[[*rivals, n]], size) for n, size in enumerate(sizes)]
-        place += axes[len(rivals) :]
+    place, rivals = layer.destination(data.shape, indices.tensor, axes)
     steps.check_indices(place)
 
     def filled(name: str, value: Expression) -> View:
@@ -36,17 +24,17 @@ def scatter(steps: Steps, layer: Scatter, data: View, indices: View, updates: Vi
         steps.assign(name, target, everywhere, value)
         return target
 
-    def combined(reduction: str, term: Callable[[Expression], Expression]) -> View:
+    def combined(operation: str | None, term: Callable[[Expression], Expression]) -> View:
         target, value = filled("copy", term(data.tensor[everywhere])), term(updates.tensor[axes])
-        if reduction != "none":
-            names = _COMBINERS | (_ON_BOOLS if target.dtype.kind == "b" else {})
-            value = apply(names[reduction], target.tensor[place], value)
+        if operation is not None:
+            value = apply(operation, target.tensor[place], value)
         if not is_empty(axes):
             _update(steps, Access.of(target, place), axes, rivals, value)
         return target
 
     if layer.reduction != "mean":
-        return combined(layer.reduction, lambda x: x)
+        overwrites = layer.reduction == "none"
+        return combined(None if overwrites else layer.combiner(data.dtype), lambda x: x)
     wide = np.dtype(np.float32 if steps.machine.on_device else np.float64)
     sums = combined("add", lambda x: f.cast(x, wide)).tensor[everywhere]
     counts = combined("add", lambda _: as_expression(1, wide)).tensor[everywhere]
