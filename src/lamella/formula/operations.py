@@ -1,5 +1,6 @@
 """The primitive operations of formulas, each defined by its NumPy meaning."""
 
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -114,7 +115,9 @@ def identity(operation: str, dtype: np.dtype[Any]) -> float:
         case "b":
             low, high = False, True
         case _:
-            from ml_dtypes import iinfo  # NumPy's lacks the types of under a byte.
-
-            low, high = iinfo(dtype).min, iinfo(dtype).max
+            # NumPy's own `iinfo` lacks the types of under a byte.
+            limits = (np if dtype.kind in "iu" else importlib.import_module("ml_dtypes")).iinfo(
+                dtype
+            )
+            low, high = limits.min, limits.max
     return low if operation == "maximum" else high

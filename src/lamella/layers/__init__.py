@@ -3,8 +3,8 @@
 from lamella.graph import Constant, Input, Output
 from lamella.layers.activation import Activation, ActivationKind
 from lamella.layers.attention import Attention, Causality
-from lamella.layers.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from lamella.layers.best_detections import BestDetections
+from lamella.layers.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from lamella.layers.cast import BitCast, Cast, CastLike, Widen
 from lamella.layers.containers import (
     ConcatFromSequence,
