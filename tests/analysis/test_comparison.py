@@ -108,8 +108,9 @@ def test_a_fault_that_watching_hides_is_still_reported(plant):
 def test_rounding_that_a_model_magnifies_is_no_hidden_fault():
     random, network = np.random.default_rng(0), lamella.Network()
     x = network.add_input("x", (4, 32))
-    for _ in range(8):
-        x = network.add(layers.MatMul(), x, random.standard_normal((32, 32), np.float32))
+    for _ in range(12):
+        # Halves hold these weights, so only the unwatched run rounds at all.
+        x = network.add(layers.MatMul(), x, np.float32(np.float16(random.normal(size=(32, 32)))))
         x = network.add(layers.Activation("tanh"), x)
     network.add_output("y", x)
     found = lamella.compare(network, precision="fp16")
@@ -125,6 +126,17 @@ def test_a_fault_of_less_than_one_level_is_found_in_a_quantised_model(plant, nam
     found = lamella.compare(small)
     assert (found.first and found.first.layer) == name
     assert any("int8" in x.step.kernel for x in found.layers if x.step)
+
+
+@pytest.mark.parametrize(("factor", "first"), [(1 + 1e-6, None), (1.01, "dense")])
+def test_a_floor_that_rounding_tips_is_no_fault(plant, factor, first):
+    network = lamella.Network()
+    x = network.add_input("x", (2, 8))
+    network.add(layers.MatMul(), x, np.eye(8, dtype=np.float32), name="dense")
+    network.add_output("y", network.add(layers.Elementwise("floor"), "dense"))
+    plant(named("dense"), lambda value: value * factor)
+    found = lamella.compare(network, {"x": np.full((2, 8), 2.9999998, np.float32)})
+    assert (found.first and found.first.layer) == first
 
 
 def test_nan_departs_and_still_makes_json(plant):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from lamella.analysis.differences import Comparison, Difference
-from lamella.analysis.distance import distance, least_tolerance, miscoding
+from lamella.analysis.distance import distance, jumps, least_tolerance, miscoding
 from lamella.analysis.samples import Shapes, made_up_inputs
 from lamella.analysis.subject import Source, network_of, step_of_each_layer
 from lamella.backends import Step
@@ -35,6 +35,7 @@ from lamella.runtime.inputs import check_inputs
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
 _WINOGRAD_GAIN = 3  # Its transforms magnify the rounding of weights to halves.
+_ROUNDINGS = {"fp32": 2**-22, "fp16": 2**-11, "bf16": 2**-8}  # Of each stored element.
 _LUCK = 8  # How many times further one sound run may end from the reference than another.
 
 
@@ -63,6 +64,9 @@ def compare(
 
     watched = trial.boundaries()
     layers, observed = trial.differences(watched)
+    if _departure(layers) and not trial.brinks <= watched:
+        watched |= trial.brinks
+        layers, observed = trial.differences(watched)
     if not _departure(layers) and (codes := trial.codes() - watched):
         # Codes inside a step may round either way, which leaves room for a small fault to hide.
         closer, _ = trial.differences(watched | codes)
@@ -75,15 +79,15 @@ def compare(
     if departure := _departure(layers):
         first: Difference | None = trial.narrowed(departure, layers[departure], watched)
     else:
-        # Returning a tensor changes how it is stored, which can hide a fault. The watched run,
-        # whose every step is sound, shows how much this model magnifies mere rounding.
+        # Returning a tensor changes how it is stored, which can hide a fault.
         hidden = (
             difference
             for difference, (name, slot) in zip(outputs, trial.outputs.items(), strict=True)
-            if distance(results[name], observed[slot])[0]
-            > difference.tolerance + _LUCK * distance(observed[slot], trial.expected[slot])[0]
+            if difference.departs
+            and (gap := distance(results[name], observed[slot])[0]) > difference.tolerance
+            and gap > _LUCK * trial.sensitivity(slot, observed[slot], watched)
         )
-        first = next((difference for difference in hidden if difference.departs), None)
+        first = next(hidden, None)
     return Comparison(first, tuple(layers.values()), tuple(outputs))
 
 
@@ -112,12 +116,16 @@ class _Trial:
         self.expected: dict[OutputSlot, Any] = {}  # The outputs.
         self.least: dict[OutputSlot, float] = {}  # What each tensor's own rounding may come to.
         self.varying: set[OutputSlot] = set()
+        self.brinks: set[OutputSlot] = set()  # Floats whose rounding can tip a Floor or its like.
         for slot in self.slots:
             if isinstance(slot.layer, Input) or self.varying.intersection(slot.layer.sources):
                 self.varying.add(slot)
 
         def record(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
             self.least[slot] = least_tolerance(slot.layer, value)
+            real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+            if real and slot in self.varying and any(jumps(x.layer) for x in slot.readers):
+                self.brinks.add(slot)
             if slot in self.outputs.values():
                 self.expected[slot] = value
             return value
@@ -194,6 +202,23 @@ class _Trial:
         origins = (s.layer.origins[0] for s in self.slots if s in inner)
         head = next((origin for origin in origins if origin.name in members), None)
         return replace(difference, layer=head.name, type=head.type) if head else difference
+
+    def sensitivity(self, output: OutputSlot, sound: Any, watched: set[OutputSlot]) -> float:
+        """How far rounding alone moves an output: in a sound run, or in a shaken reference."""
+        random, errors = np.random.default_rng(0), [distance(sound, self.expected[output])[0]]
+        rounding = _ROUNDINGS[self.options.get("precision", "fp32")]
+
+        def shake(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
+            if slot is output:
+                errors.append(distance(value, self.expected[output])[0])
+            if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+                return value
+            # A mask stays as it is, or it could become infinite.
+            factors = 1 + random.uniform(-rounding, rounding, value.shape) * (abs(value) < 1e30)
+            return np.asarray(value * factors, np.float32)
+
+        self._evaluate([slot for slot in self.slots if slot in watched], shake)
+        return max(errors)
 
     def whole_difference(self, slot: OutputSlot, value: Any) -> Difference:
         """The error of an output after a whole run, which all rounding before it adds to."""

@@ -52,7 +52,10 @@ class Comparison:
     def __str__(self) -> str:
         if self.first is None:
             largest = max((x.error for x in self.layers if x.tolerance < np.inf), default=0)
-            return f"no layer departs from the reference; the largest error is {largest:.2g}"
+            text = f"no layer departs from the reference; the largest error is {largest:.2g}"
+            if any(output.departs for output in self.outputs):
+                text += "\nthe outputs differ by more, since the model magnifies rounding"
+            return text
         x = self.first
         text = (
             f"layer {x.layer!r} ({x.type}) is the first to depart from the reference: tensor "

@@ -8,12 +8,14 @@ import numpy as np
 
 from lamella.formula.operations import kind_of
 from lamella.graph import Array, Layer
-from lamella.layers import Dequantize, Quantize
+from lamella.layers import ArgExtreme, Cast, Dequantize, Elementwise, FakeQuantization, Quantize
 
 _MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
 _ONE_LEVEL = 2e-2  # A tie may round either way, and a tensor may use only part of its 8 bits.
 _NARROW = {"float16": 2**-7, "bfloat16": 2**-4}  # Eight times the epsilon.
 _NARROWER = 0.25
+_STEPPED = ("floor", "ceil", "round", "sign", "floor_divide", "modulo", "remainder")
+_COMPARING = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
 def distance(value: Any, expected: Any) -> tuple[float, float]:
@@ -70,6 +72,13 @@ def miscoding(
         return None
     gap = float(gaps.max(initial=0))
     return gap / (float(abs(best).max(initial=0)) or 1), gap
+
+
+def jumps(layer: Layer) -> bool:
+    """Whether the least change in a float input may change the result by much."""
+    if isinstance(layer, Elementwise):
+        return layer.operation in (*_STEPPED, *_COMPARING)
+    return isinstance(layer, ArgExtreme | Cast | FakeQuantization)
 
 
 def least_tolerance(layer: Layer, value: Any) -> float:
