@@ -16,13 +16,10 @@ from lamella.backends.gpu.schedule import Schedule, power_of_two_within
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
 from lamella.formula.expression import INDEX, Axis, Expression, apply, as_expression
-from lamella.formula.functions import checked
 from lamella.graph import DType
-from lamella.layers.indexing import Scatter, ScatterMode
+from lamella.layers.indexing import Scatter
 from lamella.sizes import hint, minimum, product
 
-_OPERATIONS = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
-_ON_BOOLS = {"add": "or", "mul": "and"}
 _MOST_OWNERS = 256
 
 
@@ -38,15 +35,7 @@ class _Updates(NamedTuple):
 def scatter(schedule: Schedule, layer: Scatter, inputs: Sequence[View]) -> View:
     data, indices, values = inputs
     dtype, axes = layer.outputs[0].described.dtype, axes_of(values.shape)
-    place: list[Expression]
-    if layer.mode == ScatterMode.ELEMENT:
-        axis = layer.axis % data.rank
-        place, rivals = list(axes), [axes[axis]]
-        place[axis] = checked(indices.tensor[axes], data.shape[axis])
-    else:
-        rivals, sizes = list(axes[: indices.rank - 1]), data.shape[: int(indices.shape[-1])]
-        place = [checked(indices.tensor[[*rivals, n]], size) for n, size in enumerate(sizes)]
-        place += axes[len(rivals) :]
+    place, rivals = layer.destination(data.shape, indices.tensor, axes)
     updates = _Updates(axes, f.cast(values.tensor[axes], dtype), place, rivals)
     if layer.reduction == "mean":
         return _average(schedule, data, dtype, updates)
@@ -54,8 +43,7 @@ def scatter(schedule: Schedule, layer: Scatter, inputs: Sequence[View]) -> View:
     if layer.reduction == "none":
         _overwrite(schedule, output, updates)
     else:
-        names = _OPERATIONS | (_ON_BOOLS if dtype.kind == "b" else {})
-        _combine(schedule, output, names[layer.reduction], updates)
+        _combine(schedule, output, layer.combiner(dtype), updates)
     return output
 
 
