@@ -20,6 +20,13 @@ def test_the_extremes_of_4_bit_integers(operator, expected):
     assert lamella.compile(g.model(y)).run(g.feed)[y.name].tolist() == [expected]
 
 
+def test_a_transposed_convolution_of_a_huge_stride():
+    g = Graph()
+    x, weights, bias = g.input(1, 2, 1, 1), g.weights(2, 2, 1, 1), g.weights(2)
+    with pytest.raises(lamella.ModelError, match="tensor_bytes"):
+        lamella.compile(g.model(g.ConvTranspose(x, weights, bias, strides=[2**31 - 1] * 2)))
+
+
 def test_a_slip_that_no_check_foresaw_is_still_a_lamella_error(monkeypatch):
     engine = lamella.compile(dense()[0], backends=["reference"])
     monkeypatch.setattr(lamella.layers.MatMul, "forward", lambda self, inputs: [][0])

@@ -54,11 +54,13 @@ class Case:
 
     def epilogue(self, y):
         for _ in range(self.between(0, 2)):
-            y = self.choose(
-                lambda y: self.add(layers.Activation("relu"), y),
-                lambda y: self.add(layers.Activation("clip", -4, 6), y),
-                lambda y: self.add(layers.Formula(lambda x: abs(x) - 2 * x), y),
-            )(y)
+            layer = self.choose(
+                layers.Activation("relu"),
+                layers.Activation("clip", -4, 6),
+                layers.Formula(lambda x: abs(x) - 2 * x),
+            )
+            self.scale *= 3 if isinstance(layer, layers.Formula) else 1  # It triples errors too.
+            y = self.add(layer, y)
         return y
 
     def check(self, outputs, target):

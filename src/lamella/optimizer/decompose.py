@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lamella import layers
+from lamella import layers, limits
 from lamella.graph import Array, Layer, Network, OutputSlot, constant_value
 from lamella.graph.editing import Edit
 from lamella.layers.elementwise import Pointwise
@@ -64,13 +64,12 @@ def convolve_phases(layer: layers.TransposedConvolution) -> bool:
         layout=layout,
     )
     strides = [axis.stride for axis in axes]
+    stacked = _stack(weights.described.constant(), groups, axes, phased)
     biases = [
         np.tile(b.described.constant().reshape(groups, -1), math.prod(strides)).ravel()
         for b in bias
     ]
-    y = edit.add(
-        convolution, x, _stack(weights.described.constant(), groups, axes, phased), *biases
-    )
+    y = edit.add(convolution, x, stacked, *biases)
     # An activation commutes with the shuffle, and before it can join the convolution's kernel.
     last: Layer = layer
     if isinstance(reader := sole_reader(layer.outputs[0]), Pointwise) and len(reader.inputs) == 1:
@@ -115,7 +114,9 @@ def _stack(
     depth, strides = channels // groups, [axis.stride for axis in axes]
     reduced = [axis.window for axis in phased]
     grouped = weights.reshape(groups, depth, filters, *window).swapaxes(1, 2)
-    stacked = np.zeros((groups, *strides, filters, depth, *reduced), weights.dtype)
+    shape = (groups, *strides, filters, depth, *reduced)
+    limits.current().check_tensor(shape, weights.itemsize)
+    stacked = np.zeros(shape, weights.dtype)
     for tap in np.ndindex(*window):
         moves = [divmod(t * a.dilation, a.stride) for t, a in zip(tap, axes, strict=True)]
         place = [
