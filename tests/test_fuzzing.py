@@ -27,6 +27,22 @@ def test_a_transposed_convolution_of_a_huge_stride():
         lamella.compile(g.model(g.ConvTranspose(x, weights, bias, strides=[2**31 - 1] * 2)))
 
 
+def test_resizing_4_bit_integers():
+    g = Graph()
+    x = g.input(value=np.array([[-8, 4]], ml_dtypes.int4))
+    y = g.Resize(x, None, None, [1, 4], mode="linear")
+    assert lamella.compile(g.model(y)).run(g.feed)[y.name].tolist() == [[-8, -5, 1, 4]]
+
+
+def test_complex_numbers_move_but_are_no_floats():
+    g = Graph()
+    x = g.input(value=np.array([[1j, 2]], np.complex64))
+    y = g.Transpose(g.Concat(x, x, axis=0))
+    assert lamella.compile(g.model(y)).run(g.feed)[y.name].tolist() == [[1j, 1j], [2, 2]]
+    with pytest.raises(lamella.ModelError, match="needs float values, but got complex64"):
+        lamella.compile(g.model(g.Floor(x)))
+
+
 def test_a_slip_that_no_check_foresaw_is_still_a_lamella_error(monkeypatch):
     engine = lamella.compile(dense()[0], backends=["reference"])
     monkeypatch.setattr(lamella.layers.MatMul, "forward", lambda self, inputs: [][0])

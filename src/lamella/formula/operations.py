@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from lamella.errors import ModelError
 
-_KIND_NAMES = {"f": "float", "i": "integer", "b": "bool", "s": "string"}
+_KIND_NAMES = {"f": "float", "i": "integer", "b": "bool", "s": "string", "c": "complex"}
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
-    """A letter for a type's kind: f, i, b or s. It knows the small types that NumPy lacks."""
+    """A letter for a type's kind: f, i, b, s or c. It knows the small types that NumPy lacks."""
     if dtype.kind in "OUS":
         return "s"
-    return "b" if dtype.kind == "b" else "i" if "int" in dtype.name else "f"
+    return dtype.kind if dtype.kind in "bc" else "i" if "int" in dtype.name else "f"
 
 
 class Operation(NamedTuple):
@@ -90,7 +90,7 @@ OPERATIONS = {
     "asinh": Operation(np.arcsinh, 1, "f"),
     "acosh": Operation(np.arccosh, 1, "f"),
     "atanh": Operation(np.arctanh, 1, "f"),
-    "equal": Operation(np.equal, 2, "fibs", gives_bool=True),
+    "equal": Operation(np.equal, 2, "fibsc", gives_bool=True),
     "less": Operation(np.less, 2, "fi", gives_bool=True),
     "less_equal": Operation(np.less_equal, 2, "fi", gives_bool=True),
     "and": Operation(np.bitwise_and, 2, "ib"),
@@ -99,7 +99,7 @@ OPERATIONS = {
     "not": Operation(np.invert, 1, "ib"),
     "shift_left": Operation(np.left_shift, 2, "i"),
     "shift_right": Operation(np.right_shift, 2, "i"),
-    "where": Operation(np.where, 3, "fibs"),
+    "where": Operation(np.where, 3, "fibsc"),
 }
 
 

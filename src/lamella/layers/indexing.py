@@ -169,7 +169,9 @@ class Scatter(Layer):
             indices.dtype in (np.int32, np.int64),
             f"the indices must be int32 or int64, but are {indices.dtype}; add a Cast",
         )
-        dtype = common_type([x, updates], {"none": "fibs", "mean": "fi"}.get(self.reduction, "fib"))
+        dtype = common_type(
+            [x, updates], {"none": "fibsc", "mean": "fi"}.get(self.reduction, "fib")
+        )
         if self.mode == ScatterMode.ELEMENT:
             _require_within(indices.shape, x.shape, self.axis)
             require_shape(updates.shape, indices.shape, "the updates")

@@ -13,7 +13,7 @@ from lamella import formula as f
 from lamella import sizes
 from lamella.formula.evaluate import compute
 from lamella.formula.expression import INDEX, Axis, Expression, Tensor
-from lamella.formula.operations import kind_of
+from lamella.formula.operations import identity, kind_of
 from lamella.graph import Array, DType, Layer, Shape, TensorDescription
 from lamella.layers.interpolation import Interpolation, Tap, blend, total
 from lamella.layers.rules import common_type, positive_axis, require, working_type
@@ -107,7 +107,7 @@ class Resize(Layer):
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         blends = self.mode != Interpolation.NEAREST or self._crops
-        dtype = common_type(inputs[:1], "fi" if blends else "fibs")
+        dtype = common_type(inputs[:1], "fi" if blends else "fibsc")
         return [TensorDescription(_resized(inputs[0].shape, self.geometry(inputs)), dtype)]
 
     def geometry(self, inputs: Sequence[TensorDescription]) -> dict[int, ResizedAxis]:
@@ -332,5 +332,5 @@ def _region_ends(region: TensorDescription, count: int) -> list[tuple[int, int, 
 
 def _narrowed(values: Array, dtype: DType) -> Array:
     if kind_of(dtype) == "i":
-        values = np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        values = np.clip(np.rint(values), identity("maximum", dtype), identity("minimum", dtype))
     return values.astype(dtype, copy=False)

@@ -28,7 +28,7 @@ def require_shape(actual: Shape, expected: Sequence[Size], what: str) -> None:
     require(matches, f"{what} must have the shape {list(expected)}, but got {list(actual)}")
 
 
-def common_type(inputs: Sequence[TensorDescription], kinds: str = "fibs") -> DType:
+def common_type(inputs: Sequence[TensorDescription], kinds: str = "fibsc") -> DType:
     """The one element type of these tensors, which must be of one of the `kinds` of `kind_of`."""
     require(all(x.kind == Kind.TENSOR for x in inputs), "the inputs must be tensors")
     dtype = inputs[0].dtype
