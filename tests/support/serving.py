@@ -23,7 +23,7 @@ def dense(width=8, seed=0):
 def assert_dense(engine, weights, rows=3):
     x = np.random.default_rng(rows).integers(-3, 4, (rows, len(weights))).astype(np.float32)
     (y,) = engine.run({"x0": x}).values()
-    np.testing.assert_array_equal(y, np.maximum(x @ weights, 0), strict=True)
+    np.testing.assert_array_equal(y, np.maximum(np.einsum("ij,jk", x, weights), 0), strict=True)
 
 
 def start(script, *arguments, **environment):

@@ -236,7 +236,8 @@ class _Winograd:
             for panel, (band, place) in enumerate(np.ndindex(self.bands, self.band)):
                 filters = elements[panel * self.width : (panel + 1) * self.width]
                 taps = np.ascontiguousarray(filters.reshape(len(filters), self.channels, 9).T, F32)
-                points = (matrix @ taps.reshape(9, -1)).reshape(self.points, *taps.shape[1:])
+                # Not `@`: the BLAS behind it can deadlock a process that another thread forks.
+                points = np.einsum("pt,tcf->pcf", matrix, taps)
                 interleave(points, array[band, :, place], arithmetic.group)
 
         return self.schedule.packed((key, shape, arithmetic), shape, fill, arithmetic.weight)
