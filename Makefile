@@ -5,6 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODELS ?= models
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: help demo test test-slow lint bench startup agreement
 .NOTPARALLEL:  # Two installers must not write to one environment.
@@ -16,10 +17,10 @@ demo: $(VENV)/has-demo ## Build ResNet-18 from its weights, and classify a photo
 	$(BIN)/python examples/classify.py $(ARGS)
 
 test: $(VENV)/has-test ## Run the quick tests
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/has-test ## Run the slow tests, some of which download packages and weights
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/has-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

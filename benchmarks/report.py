@@ -108,7 +108,7 @@ def _costs(result: Result) -> dict[str, str]:
         "cold MB": _number(ours.peak_bytes, 1e6, ".0f"),
         "warm MB": _number(ours.warm_peak_bytes, 1e6, ".0f"),
         "peers MB": _each_peer(result, lambda x: _number(x.peak_bytes, 1e6, ".0f")),
-        "weights MB": _number(ours.details.get("weight_bytes"), 1e6, ".0f"),
+        "weights MB": _number(ours.details.get("weight_bytes") or None, 1e6, ".0f"),
         "activations MB": _number(ours.details.get("activation_bytes"), 1e6, ".1f"),
         "plans": _number(ours.details.get("plans"), 1, ".0f"),
         "kernels": _number(ours.details.get("kernels_built"), 1, ".0f"),

@@ -97,7 +97,7 @@ class _Linked:
         self.loaded = [machine.load(code) for code in program.code]
         self.weights = [array for _, array in program.weights]
         for key, array in program.weights:
-            packed_weights.setdefault(key, array)
+            packed_weights[key] = array  # Those that a stored program was made from soon go.
         edges = program.input_count + len(program.output_forms)
         self.addresses = np.array(
             [
