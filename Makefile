@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODELS ?= models
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: help demo test test-slow lint bench startup agreement
 .NOTPARALLEL:  # Two installers must not write to one environment.

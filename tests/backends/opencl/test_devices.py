@@ -14,6 +14,7 @@ from lamella.backends import OpenCL
 from tests.support import gpu_cases, kernel_cases
 from tests.support.cuda_emulator import EmulatedCUDA, the_device
 
+pytestmark = pytest.mark.slow  # `make test` must not need an OpenCL driver.
 ROOT = Path(__file__).parents[3]
 
 
@@ -59,7 +60,6 @@ def test_a_buffer_beyond_the_device_is_refused():
         OpenCL().open().allocate(1 << 50)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "shared_bytes"), [(1, 1024), (12, 1024), (64, 2048)])
 def test_the_shared_kernels_fit_small_devices(threads, shared_bytes, monkeypatch):
     """On the emulator, which compiles them much faster than PoCL does."""
@@ -77,7 +77,6 @@ def test_the_shared_kernels_fit_small_devices(threads, shared_bytes, monkeypatch
             gpu_cases.check(generator, seed, EmulatedCUDA(), "fp32")
 
 
-@pytest.mark.slow
 def test_a_reported_limit_on_groups_is_kept_and_a_fork_is_an_error():
     script = """
 import os, lamella
