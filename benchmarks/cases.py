@@ -129,8 +129,7 @@ CASES = {
     "hand_landmark": _mobile("hand_landmark.tflite", _picture("input_1", 1, 224, 224, 3)),
     "pose_detection": _mobile("pose_detection.tflite", _picture("input_1", 1, 224, 224, 3)),
     "resnet50_int8": _int8("resnet50_int8.onnx", _IMAGE),
-    # One flipped code changes this model's later scales, so even onnxruntime's two set-ups differ.
-    "minilm_int8": _int8("minilm_int8.onnx", _SENTENCE, oracle="onnxruntime_open"),
+    "minilm_int8": _int8("minilm_int8.onnx", _SENTENCE),
     "distilgpt2_int4": Case("int4", "distilgpt2_int4.onnx", decoding, peers=("onnxruntime",)),
     "resnet50_fp16": _twin("fp16", "resnet50.onnx", _IMAGE, _FP16, _FP32, 1e-2),
     "minilm_fp16": _twin("fp16", "minilm.onnx", _SENTENCE, _FP16, _FP32, 1e-2),

@@ -1,7 +1,7 @@
 """Each engine behind one small interface, and set up at its best."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +68,6 @@ class OnnxRuntime:
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self.names, self.session.run(self.names, inputs), strict=True))
-
-
-class OnnxRuntimeOpen(OnnxRuntime):
-    """With its default options, which leave open sizes open."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(replace(setup, named_sizes={}))
 
 
 class OpenVino:
@@ -156,7 +149,6 @@ ENGINES: dict[str, Any] = {
     "lamella": Lamella,
     "lamella.dnn": LamellaDnn,
     "onnxruntime": OnnxRuntime,
-    "onnxruntime_open": OnnxRuntimeOpen,
     "openvino": OpenVino,
     "opencv4": OpenCv,
     "opencv5": OpenCv,
