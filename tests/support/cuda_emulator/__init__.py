@@ -112,9 +112,13 @@ class EmulatedDevice(Device, Queue):
         pass
 
 
-@functools.cache
+_new_device = functools.cache(EmulatedDevice)
+
+
 def the_device():
-    return EmulatedDevice()
+    """Threads that compile all ask for it, and kernels link only with the first one loaded."""
+    with _one_at_a_time:
+        return _new_device()
 
 
 class EmulatedCUDA(CUDA):
