@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
+from lamella import forks  # noqa: F401 - it must be in place before any import on first use.
 from lamella.errors import BackendError, InputError, LamellaError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:

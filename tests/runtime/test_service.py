@@ -128,6 +128,31 @@ def test_a_fork_while_other_threads_compile_plan_and_run():
     run_script(script)
 
 
+@pytest.mark.slow
+def test_a_fork_waits_for_an_import_on_first_use():
+    script = """
+        import signal, threading, time
+        begun = threading.Event()
+
+        def delay(event, arguments):
+            if event == "import" and arguments[0] == "lamella.graph.network":
+                begun.set()
+                time.sleep(1)
+
+        sys.addaudithook(delay)
+        threading.Thread(target=lambda: lamella.Network).start()
+        begun.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            lamella.Network()
+            (thread := threading.Thread(target=lambda: lamella.compile)).start()
+            thread.join()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(script)
+
+
 def test_a_pickle_carries_the_model_to_another_processor(monkeypatch):
     data = pickle.dumps(lamella.compile(MODEL))
     assert b"lamella_" not in data  # How the name of each piece of machine code starts.

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from lamella import forks
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.target import Target
 
@@ -19,7 +19,6 @@ _ROOM = "\n@room = internal global [8 x i8] zeroinitializer"
 lock = threading.RLock()  # For all use of LLVM, and of the pool's records. A fork waits for it.
 _library_locks: list[Any] = []  # llvmlite's own, which freeing any of its objects takes.
 _emitting: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
-_held_for_fork = contextlib.ExitStack()
 
 
 class ObjectCode(NamedTuple):
@@ -142,20 +141,16 @@ def _llvm() -> Any:
     return binding
 
 
-def _before_fork() -> None:
-    """A child must not inherit a lock whose holder stayed behind, nor LLVM in mid-call."""
-    lock.acquire()
-    wait(_emitting)
-    for each in _library_locks:
-        _held_for_fork.enter_context(each)
+@contextlib.contextmanager
+def _at_rest() -> Iterator[None]:
+    """A forked child must not inherit LLVM in mid-call."""
+    with lock, contextlib.ExitStack() as stack:
+        for job in list(_emitting):
+            with contextlib.suppress(CancelledError):
+                job.exception()
+        for each in _library_locks:
+            stack.enter_context(each)
+        yield
 
 
-def _after_fork() -> None:
-    _held_for_fork.close()
-    lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+forks.guards.append(_at_rest)
