@@ -102,7 +102,7 @@ def test_attributes_weights_and_the_number_of_outputs_come_from_the_file(tmp_pat
 def test_an_attribute_that_the_class_cannot_take_is_refused(tmp_path, cls, name):
     lamella.register_layer("Mine", cls)
     path = model_file(tmp_path, **{name: 1})
-    with pytest.raises(ModelError, match=r"node 'mine'.*parameter"):
+    with pytest.raises(ModelError, match=rf"node 'mine'.*'{name}'"):
         lamella.load(path)
 
 

@@ -129,7 +129,7 @@ def test_parameters_make_the_same_layer_again(layer, blobs):
         ({"type": "Pool"}, "'type' is 'Pool'"),
         ({"kind": "max"}, "'type' is None"),
         ({"type": "Pooling", "kind": "max"}, "missing a required argument: 'window'"),
-        ({"type": "Softmax", "axes": 1}, r"takes the parameters \['axis', 'log'\]"),
+        ({"type": "Softmax", "axes": 1}, r"are \['axis', 'log'\]; did you mean 'axis'"),
         ({"type": "Activation", "kind": "rleu"}, "choose from relu"),
         ("{type", "not valid JSON"),
         ("[]", "expected a dict"),

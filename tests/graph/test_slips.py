@@ -14,6 +14,32 @@ def test_a_misspelt_attribute_is_refused():
         pool.window_size = 3
 
 
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layers.Pooling(padding=1), r"set `layer.padding`.*'window'.*mean 'pre_padding'"),
+        (lambda: layers.Pooling("max", 2, strides=2), "no attribute 'strides'.*mean 'stride'"),
+        (lambda: layers.Pooling("max"), r"fit Pooling\(kind, window, .*missing.*'window'"),
+        (lambda: layers.Pooling("max", 2, kind="max"), "multiple values for argument 'kind'"),
+        (lambda: layers.Convolution(3), r"Convolution\(\*, stride=\.\.\..*too many positional"),
+        (lambda: layers.Softmax(name="last"), "set `layer.name`"),
+        (lambda: layers.Identity(1), r"Identity\(\): too many positional"),
+    ],
+)
+def test_wrong_arguments_are_named_with_the_right_ones(make, message):
+    with pytest.raises(ModelError, match=message):
+        make()
+
+
+def test_every_layer_refuses_an_unknown_keyword():
+    public = [getattr(layers, name) for name in layers.__all__]
+    classes = [cls for cls in public if isinstance(cls, type) and issubclass(cls, lamella.Layer)]
+    assert layers.Identity in classes
+    for cls in classes:
+        with pytest.raises(ModelError, match=f"{cls.__name__} has no attribute 'colour'"):
+            cls(colour=1)
+
+
 def test_a_name_among_the_inputs_is_a_pin():
     network, weights, bias = dense_relu()
     network.add_output("before", "dense")

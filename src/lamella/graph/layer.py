@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from lamella.errors import ModelError
 from lamella.formula.expression import Tensor
+from lamella.graph.arguments import check_arguments, unknown_attribute
 from lamella.graph.description import Array, DType, TensorDescription
 from lamella.graph.slots import InputSlot, OutputSlot
 from lamella.sizes import Size, product
@@ -93,7 +94,14 @@ class Layer:
     _held: tuple[tuple[int | None, Array], ...]  # Blobs that wait for a network.
     _finalized: bool
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if cls.__new__ is Layer.__new__:  # A subclass's own may hand on other arguments.
+            check_arguments(cls, len(args), tuple(kwargs))
+        return cls._blank()
+
+    @classmethod
+    def _blank(cls) -> Self:
+        """A layer that has no attributes yet."""
         if cls.__hash__ is None and dataclasses.is_dataclass(cls):
             # A plain @dataclass compares by value, but two equal layers are still two layers.
             cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__
@@ -309,7 +317,7 @@ class Layer:
 
         With `blobs` it takes its weights along, and is then added with its other inputs only.
         """
-        twin = type(self).__new__(type(self))
+        twin = self._blank()
         vars(twin).update(vars(self))
         for name in _KEPT:
             _set(twin, name, getattr(self, name))
@@ -348,7 +356,7 @@ class Layer:
             # A misspelt attribute would otherwise be kept, and change nothing.
             known = getattr(self, "__dataclass_fields__", None)
             if known is not None and name not in known:
-                raise ModelError(f"{self.type} has no attribute {name!r}; it has {list(known)}")
+                raise unknown_attribute(self.type, name, known)
         super().__setattr__(name, value)
 
     def _home(self) -> Network:
@@ -369,7 +377,7 @@ class _ByValue(NamedTuple):
 
 
 def _restore(cls: type[Layer], attributes: dict[str, Any], kept: list[Any]) -> Layer:
-    layer = cls.__new__(cls)
+    layer = cls._blank()
     vars(layer).update(attributes)
     for name, value in zip(_KEPT, kept, strict=True):
         _set(layer, name, value)

@@ -1,6 +1,5 @@
 """A layer's attributes as JSON text, and layers made from parameters."""
 
-import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lamella.errors import ModelError
+from lamella.graph.arguments import check_arguments
 from lamella.graph.description import element_type
 from lamella.graph.layer import Layer
 from lamella.graph.registry import class_named
@@ -72,12 +72,7 @@ def _construct(cls: type[Layer], values: dict[str, Any]) -> Layer:
                 )
             setattr(layer, name, value)
         return layer
-    signature = inspect.signature(cls.__init__)
-    try:
-        signature.bind(None, **values)
-    except TypeError as error:
-        known = list(signature.parameters)[1:]
-        raise ModelError(f"{cls.__name__} takes the parameters {known}: {error}") from None
+    check_arguments(cls, 0, tuple(values))
     return cls(**values)
 
 

@@ -1,0 +1,58 @@
+"""Naming the slips in the arguments that a layer is made with."""
+
+import functools
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from lamella.errors import ModelError
+from lamella.text import suggestion
+
+
+@functools.lru_cache(maxsize=1024)  # Planning makes layers by the thousand, in a few ways only.
+def check_arguments(cls: Any, positional: int, keywords: tuple[str, ...]) -> None:
+    """Raise ModelError if `cls` cannot be called with so many arguments and these keywords."""
+    constructor = _no_attributes if cls.__init__ is object.__init__ else cls.__init__
+    signature = inspect.signature(constructor, follow_wrapped=False)
+    try:
+        signature.bind(None, *range(positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        parameters = list(signature.parameters.values())[1:]
+        known = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        unknown = [name for name in keywords if name not in known and not takes_any]
+        if not unknown:
+            raise ModelError(
+                f"the arguments do not fit {_form(cls, parameters)}: {error}"
+            ) from None
+        if isinstance(getattr(cls, unknown[0], None), property) or unknown[0] == "backend":
+            raise _settable_later(cls, unknown[0], known) from None
+        raise unknown_attribute(cls.__name__, unknown[0], known) from None
+
+
+def unknown_attribute(type_name: str, name: str, known: Collection[str]) -> ModelError:
+    return ModelError(f"{type_name} has no attribute {name!r}; {_choices(name, known)}")
+
+
+def _settable_later(cls: Any, name: str, known: Collection[str]) -> ModelError:
+    settable = getattr(getattr(cls, name), "fset", True) is not None
+    remedy = f" (set `layer.{name}` once it is made)" if settable else ""
+    return ModelError(f"{cls.__name__} takes no argument {name!r}{remedy}; {_choices(name, known)}")
+
+
+def _choices(name: str, known: Collection[str]) -> str:
+    if not known:
+        return "it takes no attributes"
+    return f"its attributes are {list(known)}{suggestion(name, known)}"
+
+
+def _form(cls: Any, parameters: list[inspect.Parameter]) -> str:
+    """Such as "Pooling(kind, window, blend_factor=..., *, stride=...)"."""
+    bare = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in parameters
+    ]
+    return f"{cls.__name__}{inspect.Signature(bare)}".replace("=Ellipsis", "=...")
+
+
+def _no_attributes(self: object) -> None: ...
