@@ -8,11 +8,12 @@ import pytest
 import lamella
 
 
-def test_importing_loads_only_the_errors():
+def test_importing_loads_only_the_errors_and_the_fork_hooks():
     script = "import sys, lamella; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     modules = done.stdout.split()
-    assert {name for name in modules if name.startswith("lamella")} == {"lamella", "lamella.errors"}
+    own = {name for name in modules if name.startswith("lamella")}
+    assert own == {"lamella", "lamella.errors", "lamella.forks"}
     assert "numpy" not in modules
 
 
