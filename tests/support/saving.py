@@ -17,6 +17,8 @@ def in_onnxruntime(model, feed, optimise=False):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     # On processors without VNNI, its integer sums otherwise saturate.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    # It otherwise rounds wider activations to 8 bits, where they meet 8-bit weights.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options).run(None, feed)
 

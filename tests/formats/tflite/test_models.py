@@ -9,8 +9,10 @@ from flatbuffers import flexbuffers
 
 import lamella
 from lamella import layers
+from lamella.formats.onnx.writing import to_model_proto
 from lamella.graph import constant_value
-from tests.support.tflite_models import Model, assert_agrees, made, options
+from tests.support.saving import in_onnxruntime
+from tests.support.tflite_models import Model, assert_agrees, litert, made, options
 
 BOTH = ("cpu", "reference")
 
@@ -84,6 +86,14 @@ def test_a_quantised_model_is_within_a_few_steps(w, dtype):
         if isinstance(layer, layers.Convolution | layers.MatMul):
             assert [source.layer.type for source in layer.sources] == ["Dequantize"] * 3
             assert constant_value(layer.sources[1].layer.sources[0]).itemsize == 1
+
+
+@pytest.mark.parametrize("optimise", [False, True])
+def test_a_saved_model_keeps_its_sixteen_bits_in_onnxruntime(w, optimise):
+    content = mobile_net(w, "int16")
+    codes = (256 * np.clip(20 * w(2, 8, 8, 3), -100, 100)).astype(np.int16)
+    (actual,) = in_onnxruntime(to_model_proto(lamella.load(content)), {"t0": codes}, optimise)
+    assert np.abs(actual.astype(int) - litert(content, [codes])[0]).max() <= 3
 
 
 @pytest.mark.parametrize("label", ["int8", "uint8"])

@@ -275,3 +275,21 @@ def test_a_loop_whose_state_changes_rank_and_whose_stack_lies_last():
     network.add_output("state", network.add(layers.Shape(), loop.outputs[0]))
     network.add_output("rows", loop.outputs[1])
     assert_survives(network, {"x": ROW})
+
+
+@pytest.mark.parametrize("batch", [2, "batch"])
+def test_a_size_that_is_left_over_from_an_empty_tensor(batch):
+    network = lamella.Network()
+    x = network.add_input("x", (batch, 0, 6))
+    network.add_output("y", network.add(layers.Reshape(), x, np.array([0, 0, 2, -1])))
+    assert_survives(network, {"x": normal(2, 0, 6)})
+
+
+@pytest.mark.parametrize("length", [0, 3])
+def test_linear_attention_of_any_length(length):
+    network, feed = lamella.Network(), {name: normal(1, length, 2, 4) for name in "qkv"}
+    q, k, v = (network.add_input(name, x.shape) for name, x in feed.items())
+    layer = network.add(layers.LinearAttention(), q, k, v, normal(1, 2, 4, 4), np.float32(-0.5))
+    for name, tensor in zip(("y", "state"), layer.outputs, strict=True):
+        network.add_output(name, tensor)
+    assert_survives(network, feed, elsewhere=False)

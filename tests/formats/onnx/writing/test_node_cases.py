@@ -25,10 +25,7 @@ def test_node_cases_survive():
     for case in node_cases()[::3]:
         network = lamella.load(case.model.SerializeToString())
         model = to_model_proto(network)
-        # The heads of an empty sequence are split by a -1, which ONNX's inference cannot resolve.
-        empty = any(0 in (edge.shape or ()) for edge in network.inputs)
-        split = any(layer.type == "LinearAttention" for layer in network)
-        onnx.checker.check_model(model, full_check=not (empty and split))
+        onnx.checker.check_model(model, full_check=True)
         again = lamella.load(model.SerializeToString())
         if all(layer.type != "StandIn" for layer in network):
             for inputs, outputs in case.data_sets:

@@ -1,15 +1,18 @@
 """Layers that reshape, reorder, cut, join, pad and index."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 
 from lamella import layers
+from lamella.errors import ModelError
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.formulas import write_operation
 from lamella.formats.onnx.writing.sizes import Sizes
 from lamella.formats.onnx.writing.values import Value
 from lamella.formula.operations import kind_of
+from lamella.graph import TensorDescription
 from lamella.layers.blocks import BlockShuffle
 from lamella.layers.window import per_axis
 from lamella.sizes import product
@@ -34,6 +37,15 @@ def range_(draft: Draft, layer: layers.Range, *bounds: Value) -> Value:
 @writes(layers.Reshape)
 def reshape(draft: Draft, layer: layers.Reshape, x: Value, shape: Value) -> Value:
     shape = draft.vector(shape)
+    if shape.constant is not None and -1 in shape.constant and 0 in (x.shape or ()):
+        # ONNX divides the number of elements to find a -1, which an empty tensor defeats.
+        sizes = Sizes(draft)
+        data = TensorDescription(sizes.trace(x, x.known_rank()), np.dtype(np.float32))
+        with suppress(ModelError):  # It may be in a branch that is never taken.
+            resolved = layer.output_shape([data, TensorDescription.of(shape.constant)])
+            y = draft.add("Reshape", x, sizes.vector(resolved), allowzero=1)
+            y.shape = tuple(size if isinstance(size, int) else None for size in resolved)
+            return y
     y = draft.add("Reshape", x, shape, allowzero=layer.allow_zero or None)
     if y.shape is None and shape.constant is not None:
         y.shape = tuple(size if size > 0 else None for size in shape.constant.tolist())

@@ -6,6 +6,7 @@ import numpy as np
 
 from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes
+from lamella.formats.onnx.writing.operators.movement import reshape
 from lamella.formats.onnx.writing.values import Value
 
 
@@ -76,7 +77,11 @@ def linear_attention(draft: Draft, layer: layers.LinearAttention, *inputs: Value
     tokens, depth = draft.add("Shape", v, end=3), draft.size(q, 3)
     matrices = draft.join(draft.size(v, 0), [values], depth, draft.size(v, 3))
     decay = draft.add("Expand", decay, draft.join(tokens, depth))
-    q, k, v, decay = (draft.add("Reshape", x, [0, 0, -1]) for x in (q, k, v, decay))
+
+    def regrouped(x: Value, *sizes: int) -> Value:
+        return reshape(draft, layers.Reshape(), x, draft.value([0, 0, *sizes]))
+
+    q, k, v, decay = (regrouped(x, -1) for x in (q, k, v, decay))
     y, *states = draft.add_many(
         "LinearAttention",
         layer.output_count,
@@ -92,4 +97,4 @@ def linear_attention(draft: Draft, layer: layers.LinearAttention, *inputs: Value
         scale=None if layer.scale is None else float(layer.scale),
         update_rule="gated_delta" if rate else "gated",
     )
-    return [draft.add("Reshape", y, [0, 0, max(queries, values), -1]), *states]
+    return [regrouped(y, max(queries, values), -1), *states]
