@@ -29,6 +29,7 @@ def writes(*types: type[Layer]) -> Callable[[AnyWriter], AnyWriter]:
     """Register a function as the writer of exactly these classes of layer."""
 
     def register(writer: AnyWriter) -> AnyWriter:
+        assert WRITERS.keys().isdisjoint(types), f"one of {types} has two writers"
         WRITERS.update(dict.fromkeys(types, writer))
         return writer
 

@@ -3,10 +3,12 @@
 from lamella.formats.onnx.writing.operators import (  # noqa: F401
     best_detections,
     control,
+    convolution,
     detection,
     elementwise,
     movement,
     normalization,
+    pooling,
     products,
     quantization,
     recurrent,
@@ -15,5 +17,5 @@ from lamella.formats.onnx.writing.operators import (  # noqa: F401
     signal,
     stand_in,
     text,
-    windows,
+    trees,
 )

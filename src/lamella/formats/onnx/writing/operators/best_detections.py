@@ -1,4 +1,4 @@
-"""An SSD's list of detections, around ONNX's NonMaxSuppression. Every other size is fixed."""
+"""An SSD's list of detections, around ONNX's NonMaxSuppression."""
 
 import numpy as np
 
@@ -6,54 +6,69 @@ from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.values import Value
 
-_NOTHING = np.float32(np.finfo(np.float32).min)  # The score of a box that is not kept.
-
 
 @writes(layers.BestDetections)
 def best_detections(draft: Draft, layer: layers.BestDetections, *inputs: Value) -> Value:
     corners, scores = (draft.cast(x, np.float32) for x in inputs)
-    images, count, classes = (draft.size(scores, axis) for axis in range(3))
-    if layer.background is not None:
-        is_background = draft.add("Equal", draft.count_to(classes), layer.background)
-        scores = draft.add("Where", is_background, _NOTHING, scores)
-    if layer.candidates_per_class is not None:
-        count = draft.add("Min", count, [layer.candidates_per_class])
-    corners = draft.add("Expand", corners, draft.join([1, 1], classes, [1]))
-    scores, corners = (
-        draft.add("Transpose", x, perm=[0, 2, 1, 3][:rank])
-        for x, rank in ((scores, 3), (corners, 4))
+    shape = draft.add("Shape", scores)
+    images, boxes, classes = (draft.size(scores, axis) for axis in range(3))
+    corners = draft.add("Expand", corners, draft.join(shape, [4]))
+    each = (
+        draft.add("Min", boxes, layer.candidates_per_class) if layer.candidates_per_class else boxes
     )
-    scores, places = draft.add_many("TopK", 2, scores, count)
-    corners = draft.add("GatherND", corners, draft.add("Unsqueeze", places, [-1]), batch_dims=2)
-    scores = draft.add("Reshape", _suppress(draft, layer, corners, scores, count), [0, -1])
-
-    candidates = draft.add("Mul", classes, count)
-    most = candidates if layer.max_detections is None else draft.value([layer.max_detections])
-    scores, places = draft.add_many("TopK", 2, scores, draft.add("Min", most, candidates))
-    places, scores = (draft.add("Unsqueeze", x, [-1]) for x in (places, scores))
-    corners = draft.add("GatherND", draft.add("Reshape", corners, [0, -1, 4]), places, batch_dims=1)
-    image = draft.add(
-        "Expand", draft.reshape(draft.count_to(images), (-1, 1, 1)), draft.add("Shape", places)
+    places = _survivors(draft, layer, corners, scores, each)
+    # With all others at -inf, the best of each image are one TopK.
+    lowest = np.float32(-np.inf)
+    kept = draft.add("GatherND", scores, places)
+    table = draft.add("ScatterND", draft.add("Expand", lowest, shape), places, kept)
+    most = (
+        draft.value([layer.max_detections])
+        if layer.max_detections
+        else draft.add("Mul", classes, each)
     )
-    numbers = (draft.cast(x, np.float32) for x in (image, draft.add("Div", places, count)))
-    rows = draft.reshape(draft.add("Concat", *numbers, scores, corners, axis=-1), (-1, 7))
-    filled = draft.reshape(draft.add("Greater", scores, _NOTHING), (-1,))
-    rows = draft.add("Compress", rows, filled, axis=0)
-    unused = draft.add("Sub", draft.add("Mul", images, most), draft.size(rows, 0))
-    rows = draft.add("Pad", rows, draft.join([0, 0], unused, [0]))
-    return draft.narrow(draft.reshape(rows, (-1, 7)), inputs[0])
+    count = draft.add("Min", most, draft.add("Mul", boxes, classes))
+    best, order = draft.add_many("TopK", 2, draft.add("Flatten", table), count)
+    filled = draft.add("Transpose", draft.add("NonZero", draft.add("Greater", best, lowest)))
+    best, order = (
+        draft.add("Unsqueeze", draft.add("GatherND", x, filled), [1]) for x in (best, order)
+    )
+    image, label = draft.add("Gather", filled, [0], axis=1), draft.add("Mod", order, classes)
+    chosen = draft.add("Concat", image, draft.add("Div", order, classes), label, axis=1)
+    columns = draft.like(image, best), draft.like(label, best), best
+    rows = draft.add("Concat", *columns, draft.add("GatherND", corners, chosen), axis=1)
+    missing = draft.add("Sub", draft.add("Mul", images, most), draft.size(rows, 0))
+    y = draft.add("Pad", rows, draft.join([0, 0], missing, [0]))
+    y.shape = None, 7
+    return draft.narrow(y, inputs[0])
 
 
-def _suppress(
-    draft: Draft, layer: layers.BestDetections, corners: Value, scores: Value, count: Value
+def _survivors(
+    draft: Draft, layer: layers.BestDetections, corners: Value, scores: Value, each: Value
 ) -> Value:
-    """The scores of the boxes that are kept. Each class counts as an image, for its own corners."""
-    if layer.inclusive:
-        corners = draft.add("Add", corners, np.array([0, 0, 1, 1], np.float32))
-    boxes = draft.add("Reshape", corners, draft.join([-1], count, [4]))
-    table = draft.add("Reshape", scores, draft.join([-1, 1], count))
-    thresholds = np.float32(layer.iou_threshold), np.float32(layer.score_threshold)
-    kept = draft.add("NonMaxSuppression", boxes, table, count, *thresholds)
-    nothing = draft.add("Expand", _NOTHING, draft.add("Shape", table))
-    sparse = draft.add("ScatterND", nothing, kept, draft.add("GatherND", table, kept))
-    return draft.shaped_like(sparse, scores)
+    """The (image, box, class) of the boxes that stay, out of the best `each` of their class."""
+    classes = draft.size(scores, 2)
+    best, order = draft.add_many("TopK", 2, draft.add("Transpose", scores, perm=[0, 2, 1]), each)
+    if layer.background is not None:
+        labels = draft.add("Unsqueeze", draft.count_to(classes), [1])
+        best = draft.apply("Where", draft.add("Equal", labels, layer.background), -np.inf, best)
+    by_class = draft.add("Transpose", corners, perm=[0, 2, 1, 3])
+    picked = draft.add("GatherND", by_class, draft.add("Unsqueeze", order, [3]), batch_dims=2)
+    # Every class has boxes of its own, so each counts as an image with one class.
+    picked = draft.add("Reshape", picked, draft.join([-1], each, [4]))
+    low, high = draft.add_many("Split", 2, picked, axis=2, num_outputs=2)
+    # ONNX would turn a box that is inside out around, where it should overlap nothing.
+    high = draft.add("Max", draft.apply("Add", high, int(layer.inclusive)), low)
+    found = draft.add(
+        "NonMaxSuppression",
+        draft.add("Concat", low, high, axis=2),
+        draft.add("Reshape", best, draft.join([-1, 1], each)),
+        layer.max_detections or each,
+        np.float32(layer.iou_threshold),
+        np.float32(layer.score_threshold),
+    )
+    group = draft.add("Gather", found, [0], axis=1)
+    box = draft.add(
+        "GatherND", draft.add("Flatten", order, axis=2), draft.add("Gather", found, [0, 2], axis=1)
+    )
+    columns = draft.add("Div", group, classes), draft.add("Unsqueeze", box, [1])
+    return draft.add("Concat", *columns, draft.add("Mod", group, classes), axis=1)

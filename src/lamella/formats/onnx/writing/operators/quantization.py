@@ -9,7 +9,7 @@ from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.formulas import write_expression
-from lamella.formats.onnx.writing.operators.windows import write_convolution
+from lamella.formats.onnx.writing.operators.convolution import write_convolution
 from lamella.formats.onnx.writing.values import Value
 from lamella.formula.expression import Load
 from lamella.graph import element_type

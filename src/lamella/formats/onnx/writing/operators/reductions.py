@@ -6,6 +6,7 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import ENDLESS
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.values import Value
 
@@ -16,7 +17,6 @@ _REDUCTIONS = {
     "minimum": "ReduceMin",
     "maximum": "ReduceMax",
 }
-_END = 2**63 - 1
 
 
 @writes(layers.Reduce)
@@ -50,7 +50,7 @@ def cumulative(draft: Draft, layer: layers.Cumulative, x: Value, axis: Value) ->
     axes = [axis.constant.item()]
 
     def turned(y: Value) -> Value:
-        return draft.add("Slice", y, [-1], [-_END], axes, [-1]) if layer.reverse else y
+        return draft.add("Slice", y, [-1], [-ENDLESS], axes, [-1]) if layer.reverse else y
 
     y = draft.add("LogCumSumExp", turned(x), axis=axes[0])
     if layer.exclusive:
