@@ -17,6 +17,7 @@ from lamella.backends import cache
 from lamella.backends.cpu.backend import Cpu
 from lamella.backends.cpu.target import host_targets
 from lamella.cli import main
+from tests.support.agreement import parse
 from tests.support.serving import assert_dense, dense, finish, run_script, start
 
 MODEL, WEIGHTS = dense(64)
@@ -77,6 +78,62 @@ def test_a_warm_process_does_not_import_onnx(tmp_path):
     assert run_script(script, tmp_path / "model.onnx") == f"{total} False False\n"
 
 
+STAGED = """g (float[n] x, bool flag) => (float[?] y)
+    <int64[1] first = {0}, float ten = {10}> {
+    places = NonZero(x)
+    row = Squeeze(places, first)
+    kept = Gather(x, row)
+    total = ReduceSum<keepdims = 0>(kept)
+    large = Greater(total, ten)
+    z = If(large) <
+        then_branch = a () => (float[?] t) { t = Neg(kept) },
+        else_branch = b () => (float[?] e) { e = Add(kept, ten) }>
+    y = If(flag) <
+        then_branch = c () => (float[?] u) { u = Identity(z) },
+        else_branch = d () => (float[?] v) { v = Add(z, z) }>
+}"""
+
+
+def run_staged(x, flag=True):
+    """A new engine's result, and the plans that it had to make."""
+    engine = lamella.compile(parse(STAGED))
+    return engine.run({"x": np.float32(x), "flag": flag})["y"].tolist(), engine.statistics.plans
+
+
+def test_the_plans_of_a_first_run_are_stored(reads, any_size):
+    y, plans = run_staged([1, 0, 2])
+    assert y == [11, 12] and plans >= 3
+    assert run_staged([0, 3, 0, 1, 2]) == ([13, 11, 12], 0)
+    assert len(reads) == 1
+
+
+def test_only_a_first_run_writes_the_entry_again(monkeypatch):
+    run_staged([1, 0, 2])
+    shelves = []
+    monkeypatch.setattr(cache, "store", lambda shelf, *_: shelves.append(shelf))
+    y, plans = run_staged([9, 0, 8], flag=False)
+    assert y == [-18, -16] and plans > 0
+    assert "programs" not in shelves
+
+
+def test_a_run_that_plans_nothing_writes_nothing(monkeypatch):
+    engine = lamella.compile(MODEL)
+    assert_dense(lamella.compile(MODEL), WEIGHTS)  # The pool's own code is stored on first use.
+    monkeypatch.delattr(cache, "store")
+    assert_dense(engine, WEIGHTS)
+
+
+def test_a_run_does_not_store_a_file_that_has_changed_since(tmp_path):
+    path, feed = tmp_path / "model.onnx", {"x": np.float32([1, 0]), "flag": True}
+    proto = onnx.load_from_string(parse(STAGED))
+    proto.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.float32(10), "ten"))
+    onnx.save(proto, path, save_as_external_data=True, location="data", size_threshold=0)
+    engine = lamella.compile(path)
+    (tmp_path / "data").write_bytes(np.float32(20).tobytes())
+    assert engine.run(feed)["y"].tolist() == [11]
+    assert lamella.compile(path).run(feed)["y"].tolist() == [21]
+
+
 def test_other_arguments_get_other_entries(reads):
     choices = [{}, {"fusion": False}, {"shapes": {"x0": (3, 64)}}, {"backends": ["reference"]}]
     choices += [{"outputs": ["Relu1.0"]}, {"limits": lamella.Limits(layers=50)}]
@@ -116,6 +173,7 @@ def test_a_damaged_entry_is_built_again(folder, reads, any_size, damage):
             data = next(folder.glob("programs/*.lamella")).read_bytes()
     program.write_bytes(data)
     program.chmod(0o600)
+    os.utime(program, (0, 0))  # It may have the old one's inode, within one tick of the clock.
     for path in folder.glob("kernels/*.lamella"):
         flip(path, path.stat().st_size // 2)
     for _ in range(2):

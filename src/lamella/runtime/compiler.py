@@ -9,15 +9,15 @@ from typing import TypeAlias
 import numpy as np
 
 from lamella import formats
-from lamella.backends import Backend
-from lamella.backends.seam import Progress
+from lamella.backends import Backend, Progress
 from lamella.errors import InputError, ModelError, as_last_resort
 from lamella.graph import Network, Output
 from lamella.graph.bounds import check_network
 from lamella.layers import StandIn
 from lamella.limits import Limits, budget, checked
 from lamella.optimizer import optimize, use_integers
-from lamella.runtime.engine import Compiled, Engine, build
+from lamella.runtime.building import Compiled, build
+from lamella.runtime.engine import Engine
 from lamella.runtime.inputs import check_shape
 from lamella.runtime.options import Options
 from lamella.runtime.placement import Placement, with_bodies
@@ -81,7 +81,7 @@ def compile(
         with budget(options.limits):
             network, files = formats.read(file)
         compiled = stored.save(files, lambda: prepare(network))
-    return Engine(compiled, options)
+    return Engine(compiled, options, stored.follow_up())
 
 
 def _resolve(source: str | os.PathLike[str]) -> Path:

@@ -91,9 +91,9 @@ def make_plan(
     def number(slots: Sequence[OutputSlot]) -> list[int]:
         return [numbers.setdefault(slot, len(numbers)) for slot in slots]
 
-    demands = Demands(now)
+    demands, (form, variables) = Demands(now), signature_of(inputs, wanted)
     if not trial:
-        demands.check(signature_of(inputs, wanted).variables, context.budget)
+        demands.check(variables, context.budget)
     parts = [
         Part(part.work, part.backend, number(part.inputs), number(part.outputs))
         for part in prepare_parts(now, remainder.network.layers if remainder else (), context)
@@ -101,7 +101,7 @@ def make_plan(
     results = number([output.sources[0] for output in now.outputs])
     known = KnownValues({index: slot.layer for slot, index in numbers.items()})
     context.plans += 1
-    form, guards = signature_of(inputs, wanted).form, Replay([], trace.guards.values())
+    guards = Replay([], trace.guards.values())
     return Plan(wanted, form, guards, demands, known, parts, results, remainder, outlines)
 
 

@@ -33,25 +33,26 @@ class Stage:
         self._bound: dict[tuple[Any, ...], _Bound] = {}
         self._latest: _Bound | None = None
 
-    def run(self, inputs: Sequence[Any], times: list[StepTime] | None = None) -> list[Any]:
-        stage: Stage | None = self
-        values = list(inputs)
-        while stage is not None:
-            bound = stage._latest = stage._bound.get(stage._key(values)) or stage._bind(values)
-            values, stage = bound.run(values, times), bound.route.next_stage
-        return values
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans are plain data, but what is bound to a size holds addresses."""
+        return vars(self) | {"_bound": {}, "_latest": None}
 
-    def run_on_device(
-        self, inputs: Sequence[Any], times: list[StepTime] | None, backend: Backend
+    def run(
+        self,
+        inputs: Sequence[Any],
+        times: list[StepTime] | None = None,
+        holder: Backend | None = None,
     ) -> list[Any]:
-        """Like `run`, but tensors stay on this back end's device while only it reads them."""
+        """Tensors on the device of a `holder` stay there while only that back end reads them."""
         stage: Stage | None = self
         values = list(inputs)
         while stage is not None:
-            values = [on_host(x, backend) if n in stage.wanted else x for n, x in enumerate(values)]
-            bound = stage._bound.get(stage._key(values)) or stage._bind(values, backend)
+            if holder is not None:
+                wanted = stage.wanted
+                values = [on_host(x, holder) if n in wanted else x for n, x in enumerate(values)]
+            bound = stage._bound.get(stage._key(values)) or stage._bind(values, holder)
             stage._latest = bound
-            values, stage = bound.run_on_device(values, times, backend), bound.route.next_stage
+            values, stage = bound.run(values, times, holder), bound.route.next_stage
         return values
 
     def plan(self, inputs: Sequence[TensorDescription], *, trial: bool = False) -> Plan | None:
@@ -148,28 +149,24 @@ class _Bound:
         route.plan.demands.check(variables, budget)
         self.known = route.plan.known.at(variables)
         self.parts = [
-            (program.bind(variables), part.reads, part.writes)
+            (program.bind(variables), part.backend, part.reads, part.writes)
             for program, part in zip(route.programs, route.plan.parts, strict=True)
         ]
-        self.activation_bytes = sum(program.activation_bytes for program, _, _ in self.parts)
+        self.activation_bytes = sum(program.activation_bytes for program, *_ in self.parts)
         route.plan.demands.check_memory(self.activation_bytes, budget)
 
-    def run(self, inputs: list[Any], times: list[StepTime] | None) -> list[Any]:
+    def run(
+        self, inputs: list[Any], times: list[StepTime] | None, holder: Backend | None
+    ) -> list[Any]:
         values = dict(enumerate(inputs))
         values.update(self.known)
-        for program, reads, writes in self.parts:
-            values.update(zip(writes, program.run([values[n] for n in reads], times), strict=True))
-        return [values[number] for number in self.route.plan.results]
-
-    def run_on_device(
-        self, inputs: list[Any], times: list[StepTime] | None, backend: Backend
-    ) -> list[Any]:
-        values = dict(enumerate(inputs)) | self.known
-        for (program, reads, writes), part in zip(self.parts, self.route.plan.parts, strict=True):
-            if part.backend is backend:
+        for program, backend, reads, writes in self.parts:
+            if holder is None:
+                results = program.run([values[n] for n in reads], times)
+            elif holder is backend:
                 results = program.run_on_device([values[n] for n in reads], times)
             else:
-                results = program.run([on_host(values[n], backend) for n in reads], times)
+                results = program.run([on_host(values[n], holder) for n in reads], times)
             values.update(zip(writes, results, strict=True))
         return [values[number] for number in self.route.plan.results]
 

@@ -3,15 +3,22 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from lamella import debug
 from lamella.backends import cache
 from lamella.graph import registry
-from lamella.runtime.engine import Compiled
+from lamella.runtime.building import Compiled
 from lamella.runtime.options import Options
 
 _SHELF = "programs"
 _HASHED_BYTES = 4 << 20
+
+
+class _Entry(NamedTuple):
+    files: list[tuple[Path, object]]  # Those that the model was read from, with their identities.
+    compiled: Compiled
+    has_run: bool
 
 
 class StoredProgram:
@@ -23,6 +30,7 @@ class StoredProgram:
         self._usable = None not in fingerprints and not debug.enabled(debug.Level.STEPS)
         identity = _identity(model) if isinstance(model, Path) else hashlib.sha256(model).digest()
         self._custom_uses = registry.use_count()
+        self._entry: _Entry | None = None
         arguments = (arguments, registry.fingerprint())
         self._key = cache.key_of(
             identity,
@@ -34,25 +42,19 @@ class StoredProgram:
         )
 
     def load(self) -> Compiled | None:
-        entry = cache.load(_SHELF, self._key) if self._usable else None
-        if entry is None:
+        entry: _Entry | None = cache.load(_SHELF, self._key) if self._usable else None
+        if entry is None or any(_identity(path) != old for path, old in entry.files):
             return None
-        compiled: Compiled
-        files, compiled = entry
-        return compiled if all(_identity(path) == old for path, old in files) else None
+        self._entry = entry
+        return entry.compiled
 
     def save(self, files: Sequence[Path], make: Callable[[], Compiled]) -> Compiled:
         """Make the engine's state and store it. `files` are those that the model was read from."""
         identities = [(path.absolute(), _identity(path)) for path in files]
         compiled = make()
-        if (
-            not self._usable
-            or compiled.stage.context.crashed
-            or registry.use_count() != self._custom_uses
-        ):
+        if not self._usable or registry.use_count() != self._custom_uses:
             return compiled
-        cache.store(_SHELF, self._key, (identities, compiled))
-        cache.prune(_SHELF, cache.MOST_BYTES)
+        self._store(_Entry(identities, compiled, has_run=False))
         # The stored twin maps the unpacked weights, where they cost no memory until a new plan.
         twin = self.load()
         if twin is None:
@@ -60,6 +62,29 @@ class StoredProgram:
         twin.stage.context.plans = compiled.stage.context.plans
         twin.stage.context.kernels_built = compiled.stage.context.kernels_built
         return twin
+
+    def follow_up(self) -> Callable[[], None] | None:
+        """What to call after the engine's first run, to store the plans that it had to make.
+
+        An entry is written again only once, since every size might need a plan of its own.
+        """
+        entry = self._entry
+        if entry is None or entry.has_run:
+            return None
+        context = entry.compiled.stage.context
+        plans = context.plans
+
+        def store_again() -> None:
+            if context.plans > plans:
+                with context.lock:
+                    self._store(entry._replace(has_run=True))
+
+        return store_again
+
+    def _store(self, entry: _Entry) -> None:
+        if not entry.compiled.stage.context.crashed:
+            cache.store(_SHELF, self._key, entry)
+            cache.prune(_SHELF, cache.MOST_BYTES)
 
 
 def _identity(path: Path) -> object:
