@@ -29,6 +29,20 @@ def dequantize(build: Builder, codes: OutputSlot, scale: Array, zero: Array) -> 
     return real
 
 
+def dynamic_codes(build: Builder, x: OutputSlot) -> tuple[OutputSlot, OutputSlot, OutputSlot]:
+    """uint8 codes that span a tensor's own range, and their scale and zero point."""
+    low, high = (
+        build.apply(
+            end, build.add(layers.Reduce(layers.ReduceOperation(end), keep_dims=False), x), 0
+        )
+        for end in ("minimum", "maximum")
+    )
+    span = build.apply("subtract", high, low)
+    scale = build.apply("where", build.apply("equal", span, 0), 1, build.apply("divide", span, 255))
+    zero = build.add(layers.Quantize(), build.apply("negate", low), scale)
+    return build.add(layers.Quantize(), x, scale, zero), scale, zero
+
+
 def rearranged(build: Builder, layer: Layer, x: OutputSlot, *parameters: Operand) -> OutputSlot:
     """Add a Transpose or a Reshape. On quantised weights it moves the codes and their scales."""
     above = x.layer

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lamella import layers
-from lamella.formats.construction import ENDLESS, Builder, Operand
+from lamella.formats.construction import ENDLESS, NUMPY_AXES, Builder, Operand
 from lamella.graph import OutputSlot, constant_value
 from lamella.layers import Layout, PaddingMode, ReduceOperation
 from lamella.layers.rules import require
-
-MOST_AXES = 64  # In a NumPy array.
 
 
 class SliceMasks(NamedTuple):
@@ -28,7 +26,7 @@ def strided_slice(
     build: Builder, x: OutputSlot, bounds: Sequence[Operand], count: int, masks: SliceMasks
 ) -> OutputSlot:
     """NumPy's indexing. `bounds` are the begins, ends and strides of its `count` entries."""
-    require(0 <= count <= MOST_AXES, f"a slice cannot have {count} entries")
+    require(0 <= count <= NUMPY_AXES, f"a slice cannot have {count} entries")
     ellipsis = min(masks.ellipsis & set(range(count)), default=count)
     axis_of = {i: i if i < ellipsis else i - count for i in range(count) if i != ellipsis}
     if new := [axis for i, axis in axis_of.items() if i in masks.new_axis]:

@@ -28,9 +28,11 @@ from lamella.graph.specialise import fold
 
 # A tensor, or a value for a new constant. Python's integers give int64, and its floats float32.
 Operand: TypeAlias = OutputSlot | Array | np.generic | float | Sequence[float]
+# An operator's outputs in order. Those that the model does not use may be None or left off.
 Outputs: TypeAlias = OutputSlot | Sequence[OutputSlot | None]
 
 ENDLESS = int(np.iinfo(np.int64).max)
+NUMPY_AXES = 64  # The most that an array can have.
 
 
 class Builder:
@@ -154,6 +156,9 @@ class Builder:
     def join(self, *parts: Operand) -> OutputSlot:
         """Vectors of sizes as one."""
         return self.add(layers.Concat(0), *parts)
+
+    def slice(self, x: OutputSlot, axis: int, start: int, end: int = ENDLESS) -> OutputSlot:
+        return self.add(layers.Slice(), x, [start], [end], [axis])
 
     def reshape(self, x: OutputSlot, *parts: Operand) -> OutputSlot:
         """`x` in the shape that these vectors make together."""

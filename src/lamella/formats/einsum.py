@@ -94,11 +94,11 @@ def _contract(build: Builder, a: _Term, b: _Term, needed: str) -> _Term:
     )
     if len(rows) != 1 or len(columns) != 1:
         shape = build.join(
-            build.add(layers.Shape(0, -2), y),
-            build.add(layers.Shape(*_last(len(rows), len(depth))), left),
-            build.add(layers.Shape(*_last(len(columns), 0)), right),
+            build.shape(y, 0, -2),
+            build.shape(left, *_last(len(rows), len(depth))),
+            build.shape(right, *_last(len(columns), 0)),
         )
-        y = build.add(layers.Reshape(allow_zero=True), y, shape)
+        y = build.reshape(y, shape)
     return _Term(y, batch + rows + columns, a.open or b.open)
 
 
@@ -106,9 +106,9 @@ def _as_matrices(build: Builder, x: OutputSlot, rows: int, columns: int) -> Outp
     """`x` with its last `columns` axes merged into one, and the `rows` before them into another."""
     if rows == columns == 1:
         return x
-    batch = build.add(layers.Shape(0, -rows - columns or None), x)
+    batch = build.shape(x, 0, -rows - columns or None)
     sizes = build.volume(x, *_last(rows, columns)), build.volume(x, *_last(columns, 0))
-    return build.add(layers.Reshape(allow_zero=True), x, build.join(batch, *sizes))
+    return build.reshape(x, batch, *sizes)
 
 
 def _last(count: int, skipped: int) -> tuple[int, int | None]:

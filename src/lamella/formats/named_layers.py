@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lamella import layers
-from lamella.formats.construction import ENDLESS, Builder, Operand
+from lamella.formats.construction import Builder, Operand
 from lamella.formats.settings import Settings
 from lamella.graph import Array, Constant, Layer, Network, Origin, OutputSlot, registry
 from lamella.layers.resize import Coordinates, Rounding
@@ -81,9 +81,6 @@ class NamedLayer(Builder):
 
     def transpose(self, x: OutputSlot, *order: int) -> OutputSlot:
         return self.add(layers.Transpose(order), x)
-
-    def slice(self, x: OutputSlot, axis: int, start: int, end: int = ENDLESS) -> OutputSlot:
-        return self.add(layers.Slice(), x, [start], [end], [axis])
 
     def concat(self, axis: int, *parts: Operand) -> OutputSlot:
         return self.add(layers.Concat(axis), *parts)

@@ -10,14 +10,14 @@ from numpy.typing import DTypeLike
 from lamella import formats
 from lamella.backends.seam import Progress
 from lamella.errors import InputError
-from lamella.graph import DType, Kind, Network, OutputSlot, element_type
+from lamella.graph import DType, Network, OutputSlot, element_type
 from lamella.quantization.calibration import Calibration, Extremes, Percentiles, calibrate
 from lamella.quantization.codes import Coding
 from lamella.quantization.drift import Drift
 from lamella.quantization.dynamic import quantize_dynamically
 from lamella.quantization.preparing import excluded_layers, nothing_to_quantise, prepared
 from lamella.quantization.samples import Samples
-from lamella.quantization.selection import select
+from lamella.quantization.selection import float_inputs, select
 from lamella.quantization.static import Inserter
 
 _CODES = ("uint8", "int8")
@@ -72,14 +72,7 @@ def quantize(
         result.remove_unused()
         return result
 
-    inputs = [
-        edge
-        for edge in result.inputs
-        if given != np.float32
-        and edge.dtype == np.float32
-        and edge.kind == Kind.TENSOR
-        and not edge.optional
-    ]
+    inputs = [] if given == np.float32 else float_inputs(result)
     outputs = {edge: edge.sources[0] for edge in result.outputs if returned != np.float32}
     units = select(result, excluded, outputs.values())
     if not any(unit.weighted for unit in units):

@@ -21,6 +21,7 @@ from lamella.quantization.edges import input_codings, output_codings
 from lamella.quantization.samples import Samples, blamed_on, stream
 from lamella.runtime import Engine, compile
 from lamella.runtime.placement import with_bodies
+from lamella.text import counted
 
 _TIMING = 0.5  # Seconds for which each network is run, in turns with the other.
 _LISTED = 5
@@ -47,7 +48,7 @@ class Report:
         lines = [
             f"weights: {size.before / 1e6:.3g} MB -> {size.after / 1e6:.3g} MB",
             f"time: {seconds.before * 1e3:.3g} ms -> {seconds.after * 1e3:.3g} ms",
-            f"relative error, over {self.samples} sample{'s' * (self.samples != 1)}:",
+            f"relative error, over {counted(self.samples, 'sample')}:",
             *(f"  {error:8.2%}  {name}" for name, error in self.errors.items()),
             "the layers that lose most:",
             *(f"  {error:8.2%}  {name}" for name, error in list(self.layers.items())[:_LISTED]),
@@ -64,9 +65,9 @@ def measure(
     progress: Progress | None = None,
 ) -> Report:
     """Run a float network and its quantised form on the same float samples, and compare them."""
+    if not isinstance(network, Network) or not isinstance(quantized, Network):
+        raise InputError("measure takes two Networks; lamella.load gives a model's")
     for edges in ("inputs", "outputs"):
-        if not isinstance(network, Network) or not isinstance(quantized, Network):
-            raise InputError("measure takes two Networks; lamella.load gives a model's")
         names = [[edge.name for edge in getattr(x, edges)] for x in (network, quantized)]
         if names[0] != names[1]:
             raise InputError(f"the networks' {edges} must be the same, but are {names}")

@@ -32,11 +32,7 @@ def select(
     `wanted` tensors count as read by a product.
     """
     units, coded = [], set[OutputSlot]()
-    inputs = {
-        edge.outputs[0]
-        for edge in network.inputs
-        if edge.dtype == np.float32 and edge.kind == Kind.TENSOR and not edge.optional
-    }
+    inputs = {edge.outputs[0] for edge in float_inputs(network)}
     for layer in network.ordered():
         unit = None if layer in excluded else _unit(layer, excluded)
         if unit is None:
@@ -56,6 +52,15 @@ def select(
             kept.append(unit)
             needed.update(unit.inputs)
     return kept[::-1]
+
+
+def float_inputs(network: Network) -> list[layers.Input]:
+    """The inputs that could be given as codes."""
+    return [
+        edge
+        for edge in network.inputs
+        if edge.dtype == np.float32 and edge.kind == Kind.TENSOR and not edge.optional
+    ]
 
 
 def _unit(layer: Layer, excluded: Collection[Layer]) -> Unit | None:

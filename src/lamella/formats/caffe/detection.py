@@ -8,12 +8,12 @@ import numpy as np
 
 from lamella import layers
 from lamella.formats.caffe.node import Feature, Node, reads
+from lamella.formats.priors import MOST_PRIORS, prior_extents
 from lamella.formats.settings import Settings
 from lamella.graph import OutputSlot
 from lamella.layers.rules import require
 
 _Pair = tuple[float, float]  # x and y, or width and height.
-_MOST_PRIORS = 1 << 12  # In one cell.
 
 
 @reads("PriorBox", "PriorBoxClustered")
@@ -26,7 +26,7 @@ def prior_box(node: Node) -> Feature:
         offsets = _pairs(settings, "offset_w", "offset_h")
     extents = _prior_extents(settings)
     count = len(extents) * len(offsets)
-    require(count <= _MOST_PRIORS, f"{count} priors in each cell are too many")
+    require(count <= MOST_PRIORS, f"{count} priors in each cell are too many")
     is_x = node.constant(np.tile([True, False], 2 * count))
 
     def sizes_of(x: OutputSlot) -> OutputSlot:
@@ -64,17 +64,7 @@ def _prior_extents(settings: Settings) -> list[_Pair]:
     least, most = (settings.reals(name, positive=True) for name in ("min_size", "max_size"))
     require(len(most) in (0, len(least)), "it needs a max_size for each min_size, or none")
     wanted = settings.reals("aspect_ratio", positive=True)
-    require(len(least) * (len(wanted) + 1) <= _MOST_PRIORS, "it has too many priors in each cell")
-    ratios: list[float] = []
-    for ratio in wanted:
-        if all(abs(ratio - known) >= 1e-6 for known in (1, *ratios)):
-            ratios += [ratio, 1 / ratio] if settings.flag("flip", True) else [ratio]
-    extents: list[_Pair] = []
-    for size, largest in itertools.zip_longest(least, most):
-        squares = [size, math.sqrt(size * largest)] if largest else [size]
-        extents += [(side, side) for side in squares]
-        extents += [(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in ratios]
-    return extents
+    return prior_extents(least, most, wanted, flip=settings.flag("flip", True))
 
 
 def _priors(
@@ -168,7 +158,7 @@ def proposal(node: Node) -> list[Feature]:
     stride, base = (settings.whole(name, 16, least=1) for name in ("feat_stride", "base_size"))
     ratios = settings.reals("ratio", positive=True) or [0.5, 1, 2]
     scales = settings.reals("scale", positive=True) or [8, 16, 32]
-    require(len(ratios) * len(scales) <= _MOST_PRIORS, "it has too many anchors in each cell")
+    require(len(ratios) * len(scales) <= MOST_PRIORS, "it has too many anchors in each cell")
     extents = []
     for ratio, scale in itertools.product(ratios, scales):
         width = math.floor(base / math.sqrt(ratio) + 0.5)

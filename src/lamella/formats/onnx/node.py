@@ -7,16 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from onnx import FunctionProto, NodeProto
 
-from lamella.errors import ModelError
-from lamella.formats.construction import Builder, Operand
 from lamella.formats.onnx.attributes import Attributes
+from lamella.formats.operators import Operator
 from lamella.graph import Array, Layer, Network, Origin, OutputSlot, constant_value
 from lamella.layers.cast import Widen
 
 if TYPE_CHECKING:
     from lamella.formats.onnx.scope import Scope
-
-__all__ = ["Node", "Operand"]
 
 
 class Bodies(NamedTuple):
@@ -26,7 +23,7 @@ class Bodies(NamedTuple):
     captured: list[OutputSlot]
 
 
-class Node(Attributes, Builder):
+class Node(Attributes, Operator):
     """One node of a graph. The ranks, shapes and types of its inputs are not known yet.
 
     Raise ModelError for a node that is wrong, and UnsupportedError for a valid one that cannot be
@@ -39,8 +36,8 @@ class Node(Attributes, Builder):
         self.type: str = proto.op_type
         self.domain: str = "" if proto.domain == "ai.onnx" else proto.domain
         self.name = f"{scope.prefix}{proto.name or next(filter(None, proto.output), self.type)}"
-        Builder.__init__(self, scope.network, scope.origin or Origin(self.name, self.type))
-        self.inputs: list[OutputSlot | None] = []  # None stands for an absent optional input.
+        Operator.__init__(self, scope.network, scope.origin or Origin(self.name, self.type))
+        self.inputs: list[OutputSlot | None] = []
 
     # Looking.
 
@@ -56,19 +53,6 @@ class Node(Attributes, Builder):
     def wants(self, index: int) -> bool:
         """Whether the node names this optional output."""
         return index < self.output_count and bool(self.proto.output[index])
-
-    def input(self, index: int) -> OutputSlot:
-        tensor = self.optional(index)
-        if tensor is None:
-            raise ModelError(f"input {index} is required, but missing")
-        return tensor
-
-    def optional(self, index: int) -> OutputSlot | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    def required(self, count: int | None = None) -> list[OutputSlot]:
-        """The first `count` inputs, or all of them. None of those may be absent."""
-        return [self.input(index) for index in range(count or max(len(self.inputs), 1))]
 
     def known(self, index: int) -> Array | None:
         """An input's value, if the model stores it as a constant."""

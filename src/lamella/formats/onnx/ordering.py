@@ -1,43 +1,18 @@
-"""Putting a graph's nodes in an order in which each follows those that it reads."""
+"""What a graph's nodes read, and the order that follows from it."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from lamella.errors import ModelError
+from lamella.formats.ordering import in_order
 
 
 def ordered(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The nodes in the file's own order, as far as that is valid. Not every exporter sorts."""
+    """Each node after those that it reads, and otherwise in the file's order."""
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [{producers[name] for name in reads(node) if name in producers} for node in nodes]
-    readers = defaultdict(list)
-    for index, needed in enumerate(needs):
-        for producer in needed:
-            readers[producer].append(index)
-    ready = [index for index, needed in enumerate(needs) if not needed]
-    order = []
-    while ready:
-        index = heapq.heappop(ready)
-        order.append(nodes[index])
-        for reader in readers[index]:
-            needs[reader].remove(index)
-            if not needs[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) < len(nodes):
-        index, seen = next(index for index, needed in enumerate(needs) if needed), set()
-        while index not in seen:
-            seen.add(index)
-            index = min(needs[index])
-        node = nodes[index]
-        raise ModelError(
-            f"the graph has a cycle: node {node.name or node.output[0]!r} ({node.op_type}) "
-            "depends on its own output"
-        )
-    return order
+    sources = ([producers[name] for name in reads(node) if name in producers] for node in nodes)
+    return in_order(nodes, sources, lambda n: f"node {n.name or n.output[0]!r} ({n.op_type})")
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-from lamella.graph import OutputSlot
+from lamella.formats.construction import Outputs
 
 if TYPE_CHECKING:
     from lamella.formats.onnx.node import Node
 
-# A node's outputs in order. Those that the node does not name may be None or left off.
-Outputs: TypeAlias = OutputSlot | Sequence[OutputSlot | None]
-Builder = TypeVar("Builder", bound="Callable[[Node], Outputs]")
+Translation = TypeVar("Translation", bound="Callable[[Node], Outputs]")
 Fallback = TypeVar("Fallback", bound="Callable[[Node], Outputs | None]")
 
 OPERATORS: dict[tuple[str, str], Callable[[Node], Outputs]] = {}
 FALLBACKS: list[Callable[[Node], Outputs | None]] = []
 
 
-def operator(*names: str, domain: str = "") -> Callable[[Builder], Builder]:
+def operator(*names: str, domain: str = "") -> Callable[[Translation], Translation]:
     """Register a function for operators. Raising UnsupportedError in it gives a StandIn."""
 
-    def register(builder: Builder) -> Builder:
+    def register(translation: Translation) -> Translation:
         for name in names:
             assert (domain, name) not in OPERATORS, f"{name} is registered twice"
-            OPERATORS[domain, name] = builder
-        return builder
+            OPERATORS[domain, name] = translation
+        return translation
 
     return register
 
 
-def fallback(builder: Fallback) -> Fallback:
+def fallback(translation: Fallback) -> Fallback:
     """Register a function to try on operators that have none of their own. None declines."""
-    FALLBACKS.append(builder)
-    return builder
+    FALLBACKS.append(translation)
+    return translation

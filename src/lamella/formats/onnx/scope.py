@@ -20,10 +20,11 @@ from onnx import (
 
 from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.custom import build_registered
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.ordering import ordered, outer_names, reads
-from lamella.formats.onnx.registry import FALLBACKS, OPERATORS, Outputs
+from lamella.formats.onnx.registry import FALLBACKS, OPERATORS
 from lamella.formats.onnx.tensors import TensorReader, declaration
 from lamella.graph import Constant, Input, Layer, Network, Origin, Output, OutputSlot
 from lamella.layers.reshaping import Identity
@@ -178,12 +179,9 @@ class Scope:
 
     def _build(self, node: Node) -> Sequence[OutputSlot | None]:
         try:
-            outputs = self._translate(node)
-            outputs = [outputs] if isinstance(outputs, OutputSlot) else outputs
+            built = self._translate(node)
             _check_against_schema(node)
-            for index in range(node.output_count):
-                if node.wants(index) and (index >= len(outputs) or outputs[index] is None):
-                    raise UnsupportedError(f"its output {index} is not supported")
+            return node.complete(built, node.output_count)
         except UnsupportedError as error:
             while node.layers:
                 self.network.remove(node.layers.pop())
@@ -192,7 +190,6 @@ class Scope:
             stand_in.original = self._standing_alone(node).SerializeToString()
             tensors = [self._look_up(name) for name in reads(node.proto)]
             return node.add_many(stand_in, *filter(None, tensors))
-        return outputs
 
     def _standing_alone(self, node: Node) -> FunctionProto:
         """A node with all that it takes to write it into another model."""

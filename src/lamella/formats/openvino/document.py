@@ -8,8 +8,9 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from lamella.errors import ModelError, UnsupportedError
-from lamella.formats.compositions import MOST_AXES
+from lamella.formats.construction import NUMPY_AXES
 from lamella.formats.files import ModelFile
+from lamella.formats.ordering import in_order
 from lamella.formats.settings import Settings, value_of
 from lamella.layers.rules import require
 
@@ -59,7 +60,7 @@ def number(element: Element, name: str, default: int | None = None) -> int:
 
 def sizes_of(words: list[str]) -> Sizes:
     """Sizes that are open, or only bounded, are None."""
-    require(len(words) <= MOST_AXES, f"a tensor has {len(words)} axes")
+    require(len(words) <= NUMPY_AXES, f"a tensor has {len(words)} axes")
     sizes = []
     for word in map(str.strip, words):
         fixed = re.fullmatch(r"[0-9]{1,12}", word)
@@ -136,18 +137,6 @@ def entries_of(graph: Element) -> dict[int, Entry]:
 
 def ordered(entries: dict[int, Entry]) -> list[Entry]:
     """Each layer after those that it reads, and otherwise in the file's order."""
-    order: list[Entry] = []
-    done: dict[int, bool] = {}
-    for root in entries.values():
-        path = [] if root.id in done else [(root, iter(root.sources))]
-        while path:
-            entry, sources = path[-1]
-            done[entry.id] = False
-            waiting = next((layer for layer, _ in sources if not done.get(layer)), None)
-            if waiting is None:
-                done[entry.id] = True
-                order.append(path.pop()[0])
-            else:
-                require(waiting not in done, f"layer {entry.name!r} depends on its own output")
-                path.append((entries[waiting], iter(entries[waiting].sources)))
-    return order
+    places = {layer: place for place, layer in enumerate(entries)}
+    sources = ([places[layer] for layer, _ in entry.sources] for entry in entries.values())
+    return in_order(list(entries.values()), sources, lambda entry: f"layer {entry.name!r}")

@@ -119,14 +119,9 @@ class Graph:
     def _build(self, node: Node) -> list[OutputSlot | None]:
         count = len(node.entry.outputs)
         try:
-            built = _translate(node)
-            outputs = [built] if isinstance(built, OutputSlot) else list(built)
-            for index in filter(node.wants, range(count)):
-                if index >= len(outputs) or outputs[index] is None:
-                    raise UnsupportedError(f"its output {index} is not supported")
+            return node.complete(_translate(node), count)
         except UnsupportedError as error:
             return list(node.stand_in(str(error), node.inputs, count))
-        return list(outputs)
 
 
 def _translate(node: Node) -> Outputs:

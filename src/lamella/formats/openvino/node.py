@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, TypeAlias
 
 from lamella.errors import ModelError, UnsupportedError
-from lamella.formats.construction import Builder, Outputs
+from lamella.formats.construction import Outputs
 from lamella.formats.openvino.document import Entry, Sizes
 from lamella.formats.openvino.weights import computed_type
+from lamella.formats.operators import Operator
 from lamella.graph import Array, DType, Origin, OutputSlot, constant_value
 from lamella.layers.rules import require
 
@@ -30,23 +31,14 @@ def operator(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-class Node(Builder):
+class Node(Operator):
     """One layer of an IR. `type` is in lower case, since OpenVINO ignores the case too."""
 
     def __init__(self, graph: Graph, entry: Entry, inputs: list[OutputSlot]) -> None:
         super().__init__(graph.network, Origin(entry.name, entry.type), graph.types)
-        self.graph, self.entry, self.inputs = graph, entry, inputs
+        self.graph, self.entry = graph, entry
+        self.inputs: list[OutputSlot] = inputs
         self.type, self.opset, self.settings = entry.type.lower(), entry.opset, entry.settings()
-
-    def input(self, index: int) -> OutputSlot:
-        require(index < len(self.inputs), f"input {index} is required, but missing")
-        return self.inputs[index]
-
-    def optional(self, index: int) -> OutputSlot | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    def required(self, count: int | None = None) -> list[OutputSlot]:
-        return [self.input(index) for index in range(count or max(len(self.inputs), 1))]
 
     def wants(self, index: int) -> bool:
         """Whether any layer reads this output."""

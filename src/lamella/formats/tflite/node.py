@@ -112,7 +112,7 @@ class Node(Builder):
             real[codes] = dequantize(self, codes, *tensor.quantization)
         return real[codes]
 
-    def inputs(self, count: int | None = None) -> list[OutputSlot]:
+    def required(self, count: int | None = None) -> list[OutputSlot]:
         return [self.input(index) for index in range(count or max(len(self.reads), 1))]
 
     def optional(self, index: int) -> OutputSlot | None:

@@ -7,7 +7,7 @@ import numpy as np
 from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.codes import unpack_bits
-from lamella.formats.compositions import MOST_AXES
+from lamella.formats.construction import NUMPY_AXES
 from lamella.formats.tflite.flatbuffer import Table, span
 from lamella.formats.tflite.schema import ELEMENT_TYPES, OTHER_TYPES, PACKED_BITS
 from lamella.graph import Array, DType
@@ -24,11 +24,11 @@ class Tensor:
     def __init__(self, model: Table, table: Table, index: int) -> None:
         self._model, self._table = model, table
         self.name = table.text(3) or f"tensor_{index}"
-        self.shape = tuple(table.integers(0, MOST_AXES))
+        self.shape = tuple(table.integers(0, NUMPY_AXES))
         self.rank = len(self.shape)
         self.is_variable = table.flag(5)
         require(min(self.shape, default=0) >= -1, f"{self.name!r} has the shape {self.shape}")
-        signature = table.integers(7, MOST_AXES)
+        signature = table.integers(7, NUMPY_AXES)
         signature = signature if len(signature) == self.rank else list(self.shape)
         # `shape` has a 1 where the signature leaves a size open.
         self.sizes = tuple(
@@ -107,7 +107,7 @@ class Tensor:
     def _densify(self, values: Array, sparsity: Table) -> Array:
         """The stored values are the leaves of a tree that has a level for each axis and block."""
         problem = f"the sparse tensor {self.name!r} is damaged"
-        order, blocked = sparsity.integers(0, MOST_AXES), sparsity.integers(1, MOST_AXES)
+        order, blocked = sparsity.integers(0, NUMPY_AXES), sparsity.integers(1, NUMPY_AXES)
         levels, total = sparsity.items(2), math.prod(self.shape)
         require(
             sorted(order) == list(range(self.rank + len(blocked)))

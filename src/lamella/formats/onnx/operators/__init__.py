@@ -11,6 +11,7 @@ from lamella.formats.onnx.operators import (  # noqa: F401
     convolution_variants,
     einsum,
     indexing,
+    losses,
     machine_learning,
     microsoft,
     microsoft_attention,

@@ -1,10 +1,11 @@
 """Activation functions, and the operators that act like them."""
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.axes import along, filled_like, positions, shaped_like
 from lamella.formats.onnx.operators.random import below
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.formula.operations import kind_of
 from lamella.graph import Array, OutputSlot
 from lamella.layers import ActivationKind as Kind

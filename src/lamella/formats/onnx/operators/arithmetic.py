@@ -3,9 +3,10 @@
 import math
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import filled_like, join
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.operators.axes import filled_like
+from lamella.formats.onnx.registry import operator
 
 _UNARY = {
     "Abs": "abs",
@@ -66,9 +67,9 @@ def binary(node: Node) -> Outputs:
     a, b = node.required(2)
     if node.flag("broadcast") and node.has("axis"):
         # Before opset 7, the second operand's axes could start anywhere among the first's.
-        start = node.add(layers.Shape(), node.add(layers.Shape(node.integer("axis")), a))
+        start = node.shape(node.shape(a, node.integer("axis")))
         ones = node.add(layers.Expand(), 1, node.apply("subtract", start, node.rank(b)))
-        b = node.add(layers.Reshape(), b, join(node, node.add(layers.Shape(), b), ones))
+        b = node.add(layers.Reshape(), b, node.join(node.shape(b), ones))
     return node.apply(_BINARY[node.type], a, b)
 
 

@@ -7,14 +7,12 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.branching import branch, by_rank, unchanged
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators import heads
-from lamella.formats.onnx.operators.axes import (
-    count_to,
-    join,
-)
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.operators.axes import count_to
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers.attention import AdditiveMask
 
@@ -73,11 +71,11 @@ def _given_mask(node: Node, q: OutputSlot, k: OutputSlot) -> OutputSlot | None:
         return mask
 
     def padded(inner: Node, mask: OutputSlot, missing: OutputSlot) -> OutputSlot:
-        pads = join(inner, [0], missing)
+        pads = inner.join([0], missing)
         return inner.add(layers.Pad(), mask, pads, inner.like(-math.inf, mask), [-1])
 
     # A scalar has no last axis, and so no keys that it leaves out.
-    lengths = join(node, node.size(k, 2), node.add(layers.Shape(), mask))
+    lengths = node.join(node.size(k, 2), node.shape(mask))
     missing = node.apply("subtract", node.size(k, 2), node.add(layers.Gather(), lengths, [-1]))
     return branch(node, node.apply("greater", missing, 0), padded, unchanged, mask, missing)
 
@@ -91,7 +89,7 @@ def flex_attention(node: Node) -> Outputs:
         return scoring.attend(node, q, k, v)
     scores = scoring.stages(node, node.widen(q), k, None)[0]
     if precision is not None:
-        scores = node.add(layers.Cast(precision), scores)
+        scores = node.cast(scores, precision)
     weights = node.add(layers.Softmax(), _modified(node, "score_mod", scores))
     weights = _modified(node, "prob_mod", weights)
     return node.like(heads.grouped_product(node, weights, node.like(v, weights)), q)
@@ -155,7 +153,7 @@ def causal_convolution(node: Node) -> Outputs:
         raise ModelError(f"dilation is {dilation}, but must be at least 1")
     activation = node.choice("activation", ("none", "silu", "swish"), "none")
     memory = node.apply("multiply", node.apply("subtract", node.size(weights, 2), 1), dilation)
-    shape = join(node, node.add(layers.Shape(0, 2), x), memory)
+    shape = node.join(node.shape(x, 0, 2), memory)
     past = node.add(layers.Expand(), past or node.like(0, x), shape)
     whole = node.add(layers.Concat(2), past, x)
 

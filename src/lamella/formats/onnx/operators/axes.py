@@ -1,13 +1,9 @@
 """Pieces for compositions that concern axes, whatever the rank turns out to be."""
 
 from lamella import layers
-from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.construction import Operand
+from lamella.formats.onnx.node import Node
 from lamella.graph import OutputSlot
-
-
-def join(node: Node, *parts: Operand) -> OutputSlot:
-    """Vectors of sizes as one."""
-    return node.add(layers.Concat(0), *parts)
 
 
 def axes_from(node: Node, x: OutputSlot, first: int) -> OutputSlot:
@@ -24,9 +20,9 @@ def along(node: Node, vector: OutputSlot, x: OutputSlot, axis: int) -> OutputSlo
     """A vector, shaped so that it lies along `axis` when it broadcasts against `x`."""
     if axis == -1:
         return vector
-    after = node.add(layers.Shape(), node.add(layers.Shape(axis + 1), x))
-    shape = join(node, node.add(layers.Shape(), vector), node.add(layers.Expand(), 1, after))
-    return node.add(layers.Reshape(allow_zero=True), vector, shape)
+    after = node.shape(node.shape(x, axis + 1))
+    shape = node.join(node.shape(vector), node.add(layers.Expand(), 1, after))
+    return node.reshape(vector, shape)
 
 
 def positions(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
@@ -34,19 +30,13 @@ def positions(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
     return along(node, count_to(node, node.size(x, axis)), x, axis)
 
 
-def volume(node: Node, x: OutputSlot, start: int, end: int | None) -> OutputSlot:
-    """The product of a run of `x`'s sizes, as a vector of one element."""
-    product = layers.Reduce(layers.ReduceOperation.PRODUCT)
-    return node.add(product, node.add(layers.Shape(start, end), x))
-
-
 def shaped_like(node: Node, x: OutputSlot, other: OutputSlot) -> OutputSlot:
-    return node.add(layers.Reshape(allow_zero=True), x, node.add(layers.Shape(), other))
+    return node.reshape(x, node.shape(other))
 
 
 def filled_like(node: Node, value: Operand, other: OutputSlot) -> OutputSlot:
     """A value, broadcast to the shape of `other`."""
-    return node.add(layers.Expand(), value, node.add(layers.Shape(), other))
+    return node.add(layers.Expand(), value, node.shape(other))
 
 
 def parameter(node: Node, name: str, index: int) -> Operand | None:

@@ -1,8 +1,9 @@
 """Conversion between element types."""
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.layers.cast import Rounding
 
 

@@ -8,9 +8,10 @@ from numpy.typing import DTypeLike
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import positions, volume
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.operators.axes import positions
+from lamella.formats.onnx.registry import operator
 
 _LITERALS: dict[str, tuple[Callable[[Node, str], Any], DTypeLike | None]] = {
     "value": (Node.tensor, None),
@@ -43,14 +44,12 @@ def constant_of_shape(node: Node) -> Outputs:
 
 @operator("Shape")
 def shape(node: Node) -> Outputs:
-    return node.add(
-        layers.Shape(node.integer("start", 0), node.integer("end", None)), node.input(0)
-    )
+    return node.shape(node.input(0), node.integer("start", 0), node.integer("end", None))
 
 
 @operator("Size")
 def size(node: Node) -> Outputs:
-    return node.scalar(volume(node, node.input(0), 0, None))
+    return node.scalar(node.volume(node.input(0), 0, None))
 
 
 @operator("Range")
@@ -63,4 +62,4 @@ def eye_like(node: Node) -> Outputs:
     x, dtype = node.input(0), node.dtype("dtype", None)
     diagonal = node.apply("subtract", positions(node, x, 1), positions(node, x, 0))
     eye = node.apply("equal", diagonal, node.integer("k", 0))
-    return node.like(eye, x) if dtype is None else node.add(layers.Cast(dtype), eye)
+    return node.like(eye, x) if dtype is None else node.cast(eye, dtype)

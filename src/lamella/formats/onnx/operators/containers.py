@@ -4,8 +4,9 @@ import numpy as np
 from onnx import AttributeProto, TypeProto
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.formats.onnx.tensors import declaration
 from lamella.layers.containers import OptionalOperation, SequenceOperation
 

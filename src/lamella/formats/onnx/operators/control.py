@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from lamella import layers
+from lamella.formats.compositions import reverse
+from lamella.formats.construction import ENDLESS, Builder, Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
-from lamella.graph import Input, Layer, Network, Output, OutputSlot
-from lamella.graph.network import Source
+from lamella.formats.onnx.registry import operator
+from lamella.graph import Input, Network, Output, OutputSlot
 from lamella.layers.rules import require
-
-_ENDLESS = np.iinfo(np.int64).max
 
 
 @operator("If")
@@ -33,7 +32,7 @@ def loop(node: Node) -> Outputs:
         if edge.shape is not None and len(edge.shape) == 1:
             _pass_as_vector(body, edge)
     _forget_inputs(body)
-    most, condition = node.optional(0) or _ENDLESS, node.optional(1) or np.True_
+    most, condition = node.optional(0) or ENDLESS, node.optional(1) or np.True_
     return node.add_many(layers.Loop(body, len(carried)), most, condition, *carried, *captured)
 
 
@@ -69,41 +68,31 @@ def scan(node: Node) -> Outputs:
     for index, backwards in enumerate(_each(node, "scan_output_directions", stacks)):
         if backwards:
             stack, axis = outputs[len(states) + index], stack_axes[index]
-            reversed_stack = node.add(layers.Slice(), stack, [-1], [-_ENDLESS], [axis], [-1])
-            outputs[len(states) + index] = reversed_stack
+            outputs[len(states) + index] = reverse(node, stack, [axis])
     return outputs
 
 
-class _Body:
-    """Builds the body of a Loop that always runs all of its trips."""
-
-    def __init__(self, node: Node, inputs: int) -> None:
-        self.network, self._node = Network(), node
-        self.trip, condition, *self.inputs = (self.add(Input())[0] for _ in range(2 + inputs))
-        self.add(Output(), condition)
-
-    def add(self, layer: Layer, *inputs: Source) -> list[OutputSlot]:
-        layer.name, layer.origins = f"{self._node.name}/{layer.type.lower()}", (self._node.origin,)
-        return self.network.add(layer, *inputs).outputs
+def _counted_body(node: Node, count: int) -> tuple[Builder, OutputSlot, list[OutputSlot]]:
+    """The body of a Loop that runs all of its trips, the trip's number, and `count` more inputs."""
+    body, (trip, condition, *inputs) = node.body(2 + count)
+    body.add_many(Output(), condition)
+    return body, trip, inputs
 
 
 def _scanning(
     node: Node, step: Network, states: int, axes: Sequence[int], directions: Sequence[int]
 ) -> Network:
     """A Loop's body that runs `step` on this trip's slice of each scanned input."""
-    body = _Body(node, len(step.inputs))
-    (from_end,) = body.add(layers.Elementwise(layers.Operation.SUBTRACT), np.int64(-1), body.trip)
-    given = list(body.inputs)
+    body, trip, given = _counted_body(node, len(step.inputs))
+    from_end = body.apply("subtract", body.constant(-1), trip)
     for index, (axis, backwards) in enumerate(zip(axes, directions, strict=True), states):
-        place = from_end if backwards else body.trip
-        (given[index],) = body.add(layers.Gather(axis), given[index], place)
+        given[index] = body.add(layers.Gather(axis), given[index], from_end if backwards else trip)
     copies = {edge.outputs[0]: x for edge, x in zip(step.inputs, given, strict=True)}
     inner = [layer for layer in step.ordered() if not isinstance(layer, Input | Output)]
     for layer in (*inner, *step.outputs):
         twin = body.network.add_clone(layer, [copies[source] for source in layer.sources])
         copies.update(zip(layer.outputs, twin.outputs, strict=True))
-    body.network.remove_unused()
-    return body.network
+    return body.close([])
 
 
 def _scan_batch(
@@ -119,24 +108,18 @@ def _scan_batch(
     longest = node.apply("maximum", *(node.size(x, 1) for x in scanned))
     lengths = node.optional(0) or node.add(layers.Expand(), longest, batch)
 
-    item = _Body(node, 2 + len(batched) + len(captured))
-    padded_length, *whole = item.inputs[: 2 + len(batched)]
-    length, *own = (item.add(layers.Gather(0), x, item.trip)[0] for x in whole)
-    (end,) = item.add(layers.Reshape(), length, np.array([1]))
-    cut = [item.add(layers.Slice(), x, np.array([0]), end)[0] for x in own[len(states) :]]
+    item, trip, given = _counted_body(node, 2 + len(batched) + len(captured))
+    padded_length, *whole = given[: 2 + len(batched)]
+    length, *own = (item.add(layers.Gather(0), x, trip) for x in whole)
+    end = item.reshape(length, [1])
+    cut = [item.add(layers.Slice(), x, [0], end) for x in own[len(states) :]]
     directions = _each(node, "directions", len(scanned))
     body = _scanning(node, step, len(states), [0] * len(scanned), directions)
-    inputs = [*own[: len(states)], *cut, *item.inputs[2 + len(batched) :]]
-    outputs = item.add(layers.Loop(body, len(states)), length, np.True_, *inputs)
-
-    (missing,) = item.add(layers.Elementwise(layers.Operation.SUBTRACT), padded_length, end)
-    (pads,) = item.add(layers.Concat(0), np.array([0]), missing)
-    for index, x in enumerate(outputs):
-        if index >= len(states):
-            (zero,) = item.add(layers.CastLike(), np.int64(0), x)
-            (x,) = item.add(layers.Pad(), x, pads, zero, np.array([0]))
-        item.add(Output(), x)
-    layer = layers.Loop(item.network)
+    inputs = [*own[: len(states)], *cut, *given[2 + len(batched) :]]
+    outputs = item.add_many(layers.Loop(body, len(states)), length, np.True_, *inputs)
+    pads = item.join([0], item.apply("subtract", padded_length, end))
+    stacks = [item.add(layers.Pad(), x, pads, item.like(0, x), [0]) for x in outputs[len(states) :]]
+    layer = layers.Loop(item.close([*outputs[: len(states)], *stacks]))
     return node.add_many(layer, batch, np.True_, longest, lengths, *batched, *captured)
 
 

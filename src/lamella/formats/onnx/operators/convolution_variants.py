@@ -1,12 +1,11 @@
 """The relatives of convolution: transposed, deformable, and the sum of windows into an image."""
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import (
-    along,
-)
+from lamella.formats.onnx.operators.axes import along
 from lamella.formats.onnx.operators.windows import placement
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 
 
 @operator("ConvTranspose")

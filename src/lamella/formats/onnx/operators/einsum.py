@@ -1,8 +1,9 @@
 """Einsum."""
 
+from lamella.formats.construction import Outputs
 from lamella.formats.einsum import einsum as compose
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 
 
 @operator("Einsum")

@@ -7,19 +7,15 @@ from dataclasses import dataclass
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import ENDLESS, Operand
 from lamella.formats.onnx.branching import branch
-from lamella.formats.onnx.node import Node, Operand
-from lamella.formats.onnx.operators.axes import (
-    count_to,
-    join,
-    shaped_like,
-)
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import count_to, shaped_like
 from lamella.graph import OutputSlot
 from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.attention import Causality
 
 _SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
-_END = 2**63 - 1
 
 
 def head_count(node: Node, name: str) -> int:
@@ -33,7 +29,7 @@ def split_heads(
     node: Node, x: OutputSlot, *, heads: int = -1, depth: Operand = (-1,)
 ) -> OutputSlot:
     """From [batch, length, heads * depth], given either the heads or the depth."""
-    shape = join(node, [0, 0, heads], depth)
+    shape = node.join([0, 0, heads], depth)
     return node.add(layers.Transpose(_SWAP_HEADS_AND_LENGTH), node.add(layers.Reshape(), x, shape))
 
 
@@ -44,14 +40,14 @@ def merge_heads(node: Node, x: OutputSlot, *unused: OutputSlot) -> OutputSlot:
 
 
 def part(
-    node: Node, x: OutputSlot, axis: int, start: Operand, end: Operand = (_END,), step: int = 1
+    node: Node, x: OutputSlot, axis: int, start: Operand, end: Operand = (ENDLESS,), step: int = 1
 ) -> OutputSlot:
     return node.add(layers.Slice(), x, start, end, [axis], [step])
 
 
 def per_sample(node: Node, vector: OutputSlot) -> OutputSlot:
     """One integer a sample, as int64 [batch, 1, 1, 1]."""
-    return node.add(layers.Reshape(), node.add(layers.Cast("int64"), vector), [-1, 1, 1, 1])
+    return node.add(layers.Reshape(), node.cast(vector, "int64"), [-1, 1, 1, 1])
 
 
 def appended(node: Node, past: OutputSlot | None, new: OutputSlot) -> OutputSlot:
@@ -157,11 +153,11 @@ class Scoring:
 
 def grouped_product(node: Node, a: OutputSlot, b: OutputSlot) -> OutputSlot:
     """`a @ b`, where each head of `b` serves a run of neighbouring heads of `a`."""
-    grouped = join(node, node.add(layers.Shape(0, 2), b), [-1], node.add(layers.Shape(2), a))
-    a_by_group = node.add(layers.Reshape(allow_zero=True), a, grouped)
+    grouped = node.join(node.shape(b, 0, 2), [-1], node.shape(a, 2))
+    a_by_group = node.reshape(a, grouped)
     y = node.add(layers.MatMul(), a_by_group, node.add(layers.Unsqueeze(), b, [2]))
-    merged = join(node, node.add(layers.Shape(0, 3), a), node.size(b, 3))
-    return node.add(layers.Reshape(allow_zero=True), y, merged)
+    merged = node.join(node.shape(a, 0, 3), node.size(b, 3))
+    return node.reshape(y, merged)
 
 
 def rotate(

@@ -4,9 +4,10 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.axes import along, count_to, filled_like, positions
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.layers import ScatterMode, ScatterReduction
 
 
@@ -60,7 +61,7 @@ def reverse_sequence(node: Node) -> Outputs:
 
 @operator("OneHot")
 def one_hot(node: Node) -> Outputs:
-    indices, depth = (node.add(layers.Cast(np.int64), x) for x in node.required(2))
+    indices, depth = (node.cast(x, np.int64) for x in node.required(2))
     depth, axis = node.scalar(depth), node.integer("axis", -1)
     if node.opset >= 11:
         wrapped = node.apply("add", indices, depth)

@@ -4,8 +4,9 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import Array
 from lamella.layers.rules import require
 from lamella.layers.trees import Aggregate, Comparison, Split

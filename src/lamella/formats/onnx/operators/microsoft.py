@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.branching import by_rank, unchanged
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.axes import count_to
 from lamella.formats.onnx.operators.normalization import statistics
-from lamella.formats.onnx.registry import OPERATORS, Outputs, operator
+from lamella.formats.onnx.registry import OPERATORS, operator
 from lamella.graph import OutputSlot
 from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.activation import ActivationKind

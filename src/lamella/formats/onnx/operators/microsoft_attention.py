@@ -4,16 +4,14 @@ import functools
 
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.branching import Arm, branch, by_rank, unchanged
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators import heads
 from lamella.formats.onnx.operators.attention import packed_like
-from lamella.formats.onnx.operators.axes import (
-    count_to,
-    join,
-)
+from lamella.formats.onnx.operators.axes import count_to
 from lamella.formats.onnx.operators.microsoft import DOMAIN
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 
 
@@ -119,7 +117,7 @@ def _mask(
         3: functools.partial(raw, [1]),
         4: square,
     }
-    allowed = by_rank(node, arms, node.add(layers.Cast("int32"), padding), q, k)
+    allowed = by_rank(node, arms, node.cast(padding, "int32"), q, k)
     return heads.combined(node, [heads.mask_from(node, allowed, q, fill), bias])
 
 
@@ -133,9 +131,7 @@ def _between_indices(node: Node, indices: OutputSlot, q: OutputSlot, k: OutputSl
     def before_end(
         inner: Node, indices: OutputSlot, batch: OutputSlot, keys: OutputSlot
     ) -> OutputSlot:
-        ends = inner.add(
-            layers.Reshape(allow_zero=True), heads.part(inner, indices, 0, [0], batch), batch
-        )
+        ends = inner.reshape(heads.part(inner, indices, 0, [0], batch), batch)
         return inner.apply("less", keys, heads.per_sample(inner, ends))
 
     def between(
@@ -196,7 +192,7 @@ def group_query_attention(node: Node) -> Outputs:
     if node.flag("do_rotary"):
         q, k = _rotated(node, offsets, q, k)
 
-    total = node.add(layers.Reshape(), node.add(layers.Cast("int64"), node.input(6)), [1])
+    total = node.add(layers.Reshape(), node.cast(node.input(6), "int64"), [1])
     k, v = (_cached(node, node.optional(i), x, offsets, total) for i, x in ((3, k), (4, v)))
     window = node.integer("local_window_size", -1)
     if window == 0:
@@ -236,5 +232,5 @@ def _cached(
     source = node.add(layers.Pad(), heads.appended(node, past, new), [0, 0, 0, 0, 0, 0, 1, 0])
     later = node.apply("add", node.apply("minimum", into_new, node.size(new, 2)), room)
     indices = node.apply("where", node.apply("less", into_new, 0), places, later)
-    shape = join(node, node.add(layers.Shape(0, 2), new), capacity, node.size(new, 3))
+    shape = node.join(node.shape(new, 0, 2), capacity, node.size(new, 3))
     return node.add(layers.GatherElements(2), source, node.add(layers.Expand(), indices, shape))

@@ -4,10 +4,11 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.codes import dynamic_codes
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.microsoft import DOMAIN, as_standard
-from lamella.formats.onnx.operators.quantization import quantize_dynamically
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers import ActivationKind
 
@@ -49,7 +50,7 @@ def softmax(node: Node) -> Outputs:
     if node.integer("opset") >= 13 or axis == -1:
         return _codes(node, node.add(layers.Softmax(axis), x), 3)
     rows = node.add(layers.Softmax(), node.add(layers.Flatten(axis), x))
-    y = node.add(layers.Reshape(allow_zero=True), rows, node.add(layers.Shape(), x))
+    y = node.reshape(rows, node.shape(x))
     return _codes(node, y, 3)
 
 
@@ -80,13 +81,13 @@ def gemm(node: Node) -> Outputs:
 @operator("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=DOMAIN)
 def matmul_to_float(node: Node) -> Outputs:
     if node.type == "DynamicQuantizeMatMul":
-        a, a_scale, a_zero = quantize_dynamically(node, node.input(0))
+        a, a_scale, a_zero = dynamic_codes(node, node.input(0))
         b_scale, b_zero, bias = node.input(2), node.optional(3), node.optional(4)
     else:
         a, _, a_scale, b_scale = node.required(4)
         a_zero = node.optional(4) or node.like(0, a)
         b_zero, bias = node.optional(5), node.optional(6)
     sums = node.add(layers.QuantizedMatMul(), a, node.input(1), a_zero, b_zero)
-    scale = node.add(layers.Cast(np.float32), node.apply("multiply", a_scale, b_scale))
-    y = node.like(node.apply("multiply", node.add(layers.Cast(np.float32), sums), scale), b_scale)
+    scale = node.cast(node.apply("multiply", a_scale, b_scale), np.float32)
+    y = node.like(node.apply("multiply", node.cast(sums, np.float32), scale), b_scale)
     return y if bias is None else node.apply("add", y, bias)

@@ -2,9 +2,10 @@
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import count_to, join, parameter, positions
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.operators.axes import count_to, parameter, positions
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 
 
@@ -90,11 +91,11 @@ def pad(node: Node) -> Outputs:
 @operator("CenterCropPad")
 def center_crop_pad(node: Node) -> Outputs:
     (x, target), axes = node.required(2), node.integers("axes", None)
-    sizes = node.add(layers.Shape(), x)
+    sizes = node.shape(x)
     sizes = sizes if axes is None else node.add(layers.Gather(), sizes, axes)
     growth = node.apply("subtract", node.like(target, sizes), sizes)
     before = node.apply("divide", growth, 2)
-    pads = join(node, before, node.apply("subtract", growth, before))
+    pads = node.join(before, node.apply("subtract", growth, before))
     return node.add(layers.Pad(), x, pads, node.like([], x), axes)
 
 
@@ -105,7 +106,7 @@ def depth_to_space(node: Node) -> Outputs:
     channels = ([block, block], depth) if blocks_first else (depth, [block, block])
     order = (0, 3, 4, 1, 5, 2) if blocks_first else (0, 1, 4, 2, 5, 3)
     h_out, w_out = (node.apply("multiply", size, block) for size in (h, w))
-    return _shuffle(node, join(node, n, *channels, h, w), order, join(node, n, depth, h_out, w_out))
+    return _shuffle(node, node.join(n, *channels, h, w), order, node.join(n, depth, h_out, w_out))
 
 
 @operator("SpaceToDepth")
@@ -114,9 +115,7 @@ def space_to_depth(node: Node) -> Outputs:
     h, w = (node.apply("floor_divide", size, block) for size in spatial)
     order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
     depth = node.apply("multiply", c, block * block)
-    return _shuffle(
-        node, join(node, n, c, h, [block], w, [block]), order, join(node, n, depth, h, w)
-    )
+    return _shuffle(node, node.join(n, c, h, [block], w, [block]), order, node.join(n, depth, h, w))
 
 
 @operator("Trilu")
@@ -135,14 +134,12 @@ def _blocks(node: Node) -> tuple[int, bool, list[OutputSlot]]:
     block: int = node.integer("blocksize")
     if not 0 < block < 2**31:
         raise ModelError(f"blocksize must be positive and below 2**31, but is {block}")
-    sizes = node.add_many(layers.Split(0, 4), node.add(layers.Shape(), node.input(0)), [1] * 4)
+    sizes = node.add_many(layers.Split(0, 4), node.shape(node.input(0)), [1] * 4)
     return block, node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR", sizes
 
 
 def _shuffle(
     node: Node, parts: OutputSlot, order: tuple[int, ...], shape: OutputSlot
 ) -> OutputSlot:
-    blocks = node.add(layers.Reshape(allow_zero=True), node.input(0), parts)
-    return node.add(
-        layers.Reshape(allow_zero=True), node.add(layers.Transpose(order), blocks), shape
-    )
+    blocks = node.reshape(node.input(0), parts)
+    return node.reshape(node.add(layers.Transpose(order), blocks), shape)

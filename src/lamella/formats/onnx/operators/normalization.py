@@ -1,20 +1,14 @@
-"""Normalisation, softmax, and the losses that are built on it."""
+"""Normalisation and softmax."""
 
 from lamella import layers
 from lamella.errors import ModelError
-from lamella.formats.onnx.node import Node, Operand
-from lamella.formats.onnx.operators.axes import (
-    axes_from,
-    join,
-    shaped_like,
-    volume,
-)
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.construction import NUMPY_AXES, Operand, Outputs
+from lamella.formats.onnx.node import Node
+from lamella.formats.onnx.operators.axes import axes_from, shaped_like
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers import Reduce, ReduceOperation
 from lamella.layers.normalization import NormalizationKind
-
-_MOST_AXES = 64  # NumPy's limit.
 
 
 @operator("BatchNormalization")
@@ -35,7 +29,7 @@ def batch_normalization(node: Node) -> Outputs:
         return normalize(mean, variance)
     axes = node.constant([0])
     if per_channel:
-        axes = join(node, axes, axes_from(node, x, 2))
+        axes = node.join(axes, axes_from(node, x, 2))
     moments = [node.add(layers.Squeeze(), m, axes) for m in _moments(node, node.widen(x), axes)]
     current = [node.like(moment, mean) for moment in moments]
     running = [
@@ -70,7 +64,7 @@ def layer_normalization(node: Node) -> Outputs:
     standard = node.type == "LayerNormalization"
     kind = NormalizationKind.STANDARD if standard else NormalizationKind.RMS
     axis, epsilon = node.integer("axis", -1), node.number("epsilon", 1e-5)
-    if -_MOST_AXES <= axis < 0:
+    if -NUMPY_AXES <= axis < 0:
         y = node.add(layers.Normalization(kind, tuple(range(axis, 0)), epsilon), x, scale, bias)
     else:
         rows = node.add(layers.Normalization(kind, (-1,), epsilon), _merge_from(node, x, axis))
@@ -93,22 +87,20 @@ def statistics(
     if kind == NormalizationKind.RMS:
         mean, variance = node.apply("multiply", mean, 0), _mean_square(node, x, axes)
     dtype = node.dtype("stash_type", None) or "float32"
-    return [node.add(layers.Cast(dtype), y) for y in (mean, _inverse_root(node, variance, epsilon))]
+    return [node.cast(y, dtype) for y in (mean, _inverse_root(node, variance, epsilon))]
 
 
 def _merge_from(node: Node, x: OutputSlot, axis: int) -> OutputSlot:
     """`x` with the axes from `axis` (not -1) as one. If it is the last, nothing changes."""
     # Unlike a Shape layer, a Gather refuses an axis that does not exist.
-    length = node.add(layers.Gather(), node.add(layers.Shape(), x), [axis])
-    length = node.apply("multiply", length, volume(node, x, axis + 1, None))
-    shape = join(node, node.add(layers.Shape(0, axis), x), length)
-    return node.add(layers.Reshape(allow_zero=True), x, shape)
+    length = node.add(layers.Gather(), node.shape(x), [axis])
+    length = node.apply("multiply", length, node.volume(x, axis + 1, None))
+    shape = node.join(node.shape(x, 0, axis), length)
+    return node.reshape(x, shape)
 
 
-def _reduce(
-    node: Node, operation: str, x: OutputSlot, axes: Operand | None, keep_dims: bool = True
-) -> OutputSlot:
-    return node.add(Reduce(ReduceOperation(operation), keep_dims), x, axes)
+def _reduce(node: Node, operation: str, x: OutputSlot, axes: Operand | None) -> OutputSlot:
+    return node.add(Reduce(ReduceOperation(operation)), x, axes)
 
 
 def _mean_square(node: Node, x: OutputSlot, axes: Operand | None) -> OutputSlot:
@@ -165,40 +157,3 @@ def softmax(node: Node) -> Outputs:
     if node.opset >= 13 or axis == -1:
         return node.add(layers.Softmax(axis, log), x)
     return shaped_like(node, node.add(layers.Softmax(-1, log), _merge_from(node, x, axis)), x)
-
-
-@operator("NegativeLogLikelihoodLoss")
-def negative_log_likelihood(node: Node) -> Outputs:
-    return _loss(node, node.input(0))
-
-
-@operator("SoftmaxCrossEntropyLoss")
-def softmax_cross_entropy(node: Node) -> Outputs:
-    logarithms = node.add(layers.Softmax(1, log=True), node.input(0))
-    return [_loss(node, logarithms), logarithms]
-
-
-def _loss(node: Node, logarithms: OutputSlot) -> OutputSlot:
-    """The weighted negative log-probability of each label, reduced as the node asks."""
-    reduction = node.choice("reduction", ("none", "sum", "mean"), "mean")
-    labels, class_weights = node.add(layers.Cast("int64"), node.input(1)), node.optional(2)
-    ignore = node.integer("ignore_index", None)
-    counted = node.apply("equal", labels, labels)
-    if ignore is not None:
-        counted = node.apply("not_equal", labels, ignore)
-    labels = node.apply("where", counted, labels, 0)
-    picked = node.add(
-        layers.GatherElements(1), logarithms, node.add(layers.Unsqueeze(), labels, [1])
-    )
-    picked = node.widen(node.add(layers.Squeeze(), picked, [1]))
-    weights = node.like(counted, picked)
-    if class_weights is not None:
-        chosen = node.like(node.add(layers.Gather(), class_weights, labels), picked)
-        weights = node.apply("where", counted, chosen, 0)
-    loss = node.apply("multiply", node.apply("negate", picked), weights)
-    loss = node.apply("where", counted, loss, 0)
-    if reduction != "none":
-        loss = _reduce(node, "sum", loss, None, keep_dims=False)
-    if reduction == "mean":
-        loss = node.apply("divide", loss, _reduce(node, "sum", weights, None, keep_dims=False))
-    return node.like(loss, logarithms)

@@ -1,9 +1,9 @@
 """Matrix products."""
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import join
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 
 
@@ -49,8 +49,8 @@ def grouped_matmul(node: Node) -> Outputs:
 def _swap_last_axes(node: Node, x: OutputSlot) -> OutputSlot:
     """Each matrix of a stack transposed. A vector stays as it is."""
     swapped = node.add(layers.Relabel("...ij", "...ji"), node.add(layers.Expand(), x, [1, 1]))
-    shape = join(node, node.add(layers.Shape(0, -2), x), node.size(x, -1), node.size(x, -2))
-    return node.add(layers.Reshape(allow_zero=True), swapped, shape)
+    shape = node.join(node.shape(x, 0, -2), node.size(x, -1), node.size(x, -2))
+    return node.reshape(swapped, shape)
 
 
 @operator("Det")

@@ -4,11 +4,12 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import UnsupportedError
-from lamella.formats.onnx.node import Node, Operand
+from lamella.formats.codes import dynamic_codes
+from lamella.formats.construction import Operand, Outputs
+from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.windows import convolution_of
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import Array, DType, OutputSlot
-from lamella.layers.reduction import ReduceOperation
 from lamella.layers.rules import require
 
 
@@ -38,19 +39,7 @@ def dequantize(node: Node) -> Outputs:
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node) -> Outputs:
-    return quantize_dynamically(node, node.input(0))
-
-
-def quantize_dynamically(node: Node, x: OutputSlot) -> tuple[OutputSlot, OutputSlot, OutputSlot]:
-    """uint8 codes that span a tensor's own range, and their scale and zero point."""
-    low, high = (
-        node.apply(end, node.add(layers.Reduce(ReduceOperation(end), keep_dims=False), x), 0)
-        for end in ("minimum", "maximum")
-    )
-    span = node.apply("subtract", high, low)
-    scale = node.apply("where", node.apply("equal", span, 0), 1, node.apply("divide", span, 255))
-    zero = node.add(layers.Quantize(), node.apply("negate", low), scale)
-    return node.add(layers.Quantize(), x, scale, zero), scale, zero
+    return dynamic_codes(node, node.input(0))
 
 
 @operator("MatMulInteger", "ConvInteger")
@@ -69,7 +58,7 @@ def quantized_matmul(node: Node) -> Outputs:
     sums = node.add(layers.QuantizedMatMul(), a, b, a_zero, b_zero)
     # A vector of a's scales runs down the rows, so it becomes a column. Other shapes stay.
     one = node.apply("minimum", node.size(a_scale, -1), 1)
-    shape = node.add(layers.Concat(0), node.add(layers.Shape(0, -2), a_scale), [-1], one)
+    shape = node.add(layers.Concat(0), node.shape(a_scale, 0, -2), [-1], one)
     a_scale = node.add(layers.Reshape(), a_scale, shape)
     return _requantize(node, sums, -1, (a_scale, b_scale, y_scale), y_zero)
 
@@ -79,7 +68,7 @@ def quantized_convolution(node: Node) -> Outputs:
     x, x_scale, x_zero, weights, weights_scale, weights_zero, y_scale, y_zero = node.required(8)
     sums = node.add(_convolution(node), x, weights, x_zero, weights_zero)
     if node.optional(8):
-        ones = node.apply("power", node.add(layers.Shape(2), weights), 0)
+        ones = node.apply("power", node.shape(weights, 2), 0)
         shape = node.add(layers.Concat(0), [-1], ones)
         sums = node.apply("add", sums, node.add(layers.Reshape(), node.input(8), shape))
     return _requantize(node, sums, 1, (x_scale, weights_scale, y_scale), y_zero)
@@ -151,7 +140,7 @@ def _requantize(
     node: Node, sums: OutputSlot, axis: int, scales: tuple[OutputSlot, ...], zero: Operand
 ) -> OutputSlot:
     """The three scales merge into one factor first, so that the sums are rounded only once."""
-    a, b, y = (node.add(layers.Cast(np.float32), scale) for scale in scales)
+    a, b, y = (node.cast(scale, np.float32) for scale in scales)
     factor = node.apply("divide", node.apply("multiply", a, b), y)
     steps = node.add(layers.Dequantize(axis=axis), sums, factor)
     return node.add(layers.Quantize(), steps, 1.0, zero)

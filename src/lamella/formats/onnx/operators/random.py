@@ -3,8 +3,9 @@
 import numpy as np
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers.random import Distribution
 
@@ -26,14 +27,14 @@ def random(node: Node) -> Outputs:
 def bernoulli(node: Node) -> Outputs:
     chance, dtype = node.input(0), node.dtype("dtype", None)
     hits = below(node, chance, chance, node.number("seed", None))
-    return node.like(hits, chance) if dtype is None else node.add(layers.Cast(dtype), hits)
+    return node.like(hits, chance) if dtype is None else node.cast(hits, dtype)
 
 
 @operator("Multinomial")
 def multinomial(node: Node) -> Outputs:
     layer = layers.Multinomial(node.integer("sample_size", 1), seed=node.number("seed", None))
     classes = node.add(layer, node.input(0))
-    return node.add(layers.Cast(node.dtype("dtype", np.dtype(np.int32))), classes)
+    return node.cast(classes, node.dtype("dtype", np.dtype(np.int32)))
 
 
 def below(node: Node, chance: OutputSlot, like: OutputSlot, seed: float | None) -> OutputSlot:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers.recurrent import Direction, GateFunction, RecurrentKind
 

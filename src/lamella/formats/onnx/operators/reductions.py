@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.operators.axes import parameter, shaped_like
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers import ReduceOperation
 from lamella.layers.reduction import Accumulation

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from lamella import layers
 from lamella.errors import ModelError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.branching import branch
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers.interpolation import Interpolation
 from lamella.layers.resize import AspectPolicy, Coordinates, Rounding
@@ -117,7 +118,7 @@ def roi_align(node: Node) -> Outputs:
 @operator("MaxRoiPool")
 def max_roi_pool(node: Node) -> Outputs:
     x, regions = node.required(2)
-    samples = node.add(layers.Cast("int64"), node.add(layers.Gather(1), regions, 0))
+    samples = node.cast(node.add(layers.Gather(1), regions, 0), "int64")
     boxes = node.add(layers.Slice(), regions, [1], node.size(regions, 1), [1])
     layer = layers.RoiPooling(node.integers("pooled_shape"), node.number("spatial_scale", 1.0))
     return node.add(layer, x, boxes, samples)

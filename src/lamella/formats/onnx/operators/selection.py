@@ -1,8 +1,9 @@
 """Operators whose outputs' sizes depend on the data."""
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.layers.image_decoder import PixelFormat
 
 

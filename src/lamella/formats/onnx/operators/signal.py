@@ -3,8 +3,9 @@
 import numpy as np
 
 from lamella import layers
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 
 
@@ -18,13 +19,13 @@ def fourier(node: Node) -> Outputs:
 @operator("STFT")
 def short_time_fourier(node: Node) -> Outputs:
     def whole(x: OutputSlot) -> OutputSlot:
-        return node.scalar(node.add(layers.Cast(np.int64), x))
+        return node.scalar(node.cast(x, np.int64))
 
     signal, step, window = node.input(0), whole(node.input(1)), node.optional(2)
     # PyTorch exports a real signal without its last axis, so add one where it is missing.
-    shape = node.add(layers.Concat(0), node.add(layers.Shape(), signal), [1])
+    shape = node.add(layers.Concat(0), node.shape(signal), [1])
     shape = node.add(layers.Slice(), shape, [0], [3])
-    signal = node.add(layers.Reshape(allow_zero=True), signal, shape)
+    signal = node.reshape(signal, shape)
     total = whole(node.size(signal, 1))
     length = whole(node.optional(3) or (node.size(window, 0) if window else total))
 
@@ -41,4 +42,4 @@ def short_time_fourier(node: Node) -> Outputs:
 @operator("MelWeightMatrix")
 def mel_weights(node: Node) -> Outputs:
     weights = node.add(layers.MelWeights(), *node.required(5))
-    return node.add(layers.Cast(node.dtype("output_datatype", np.dtype(np.float32))), weights)
+    return node.cast(weights, node.dtype("output_datatype", np.dtype(np.float32)))

@@ -5,8 +5,9 @@ from typing import Any
 from onnx import FunctionProto
 
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, fallback, operator
+from lamella.formats.onnx.registry import fallback, operator
 from lamella.formats.onnx.scope import schema_of
 
 

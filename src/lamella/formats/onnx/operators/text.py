@@ -2,8 +2,9 @@
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.layers.rules import require
 from lamella.layers.text import LetterCase
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers.rules import require
 

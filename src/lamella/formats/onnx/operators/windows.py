@@ -6,9 +6,10 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
+from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
-from lamella.formats.onnx.operators.axes import axes_from, join, volume
-from lamella.formats.onnx.registry import Outputs, operator
+from lamella.formats.onnx.operators.axes import axes_from
+from lamella.formats.onnx.registry import operator
 from lamella.graph import OutputSlot
 from lamella.layers import PaddingMode, PoolingKind, ReduceOperation
 
@@ -73,12 +74,12 @@ def average_pool(node: Node) -> Outputs:
 def lp_pool(node: Node) -> Outputs:
     powers, window = _powers(node), _window(node)
     # A window's sum is a convolution with ones, with each channel as an image of its own.
-    shape = join(node, volume(node, powers, 0, 2), [1], node.add(layers.Shape(2), powers))
-    planes = node.add(layers.Reshape(allow_zero=True), powers, shape)
+    shape = node.join(node.volume(powers, 0, 2), [1], node.shape(powers, 2))
+    planes = node.reshape(powers, shape)
     ones = node.add(layers.Expand(), node.like(1, powers), (1, 1, *window))
     sums = node.add(layers.Convolution(**placement(node)), planes, ones)
-    shape = join(node, node.add(layers.Shape(0, 2), powers), node.add(layers.Shape(2), sums))
-    return _root(node, node.add(layers.Reshape(allow_zero=True), sums, shape))
+    shape = node.join(node.shape(powers, 0, 2), node.shape(sums, 2))
+    return _root(node, node.reshape(sums, shape))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
@@ -101,12 +102,12 @@ def max_unpool(node: Node) -> Outputs:
     if not len(window) == len(strides) == len(pads) / 2:
         raise ModelError("kernel_shape, strides and pads must be for the same number of axes")
     margins = np.subtract(window, strides) - np.reshape(pads, (2, -1)).sum(axis=0)
-    shape = node.apply("multiply", node.add(layers.Shape(), x), node.constant((1, 1, *strides)))
+    shape = node.apply("multiply", node.shape(x), node.constant((1, 1, *strides)))
     shape = node.apply("add", shape, node.constant((0, 0, *margins)))
     shape = node.optional(2) or shape
     zeros = node.add(layers.Expand(), node.like(0, x), shape)
     flat = (node.add(layers.Flatten(0), tensor) for tensor in (zeros, indices, x))
-    return node.add(layers.Reshape(allow_zero=True), node.add(layers.Scatter(axis=1), *flat), shape)
+    return node.reshape(node.add(layers.Scatter(axis=1), *flat), shape)
 
 
 def _window(node: Node) -> tuple[int, ...]:

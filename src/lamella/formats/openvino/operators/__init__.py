@@ -1,6 +1,6 @@
-"""One file a family of operations."""
+"""One file a family of operations. Importing a file registers them."""
 
-from lamella.formats.openvino.operators import (
+from lamella.formats.openvino.operators import (  # noqa: F401
     arithmetic,
     control,
     detection,
@@ -10,18 +10,7 @@ from lamella.formats.openvino.operators import (
     products,
     quantization,
     recurrent,
+    resampling,
+    signal,
     windows,
 )
-
-__all__ = [
-    "arithmetic",
-    "control",
-    "detection",
-    "indexing",
-    "movement",
-    "normalization",
-    "products",
-    "quantization",
-    "recurrent",
-    "windows",
-]

@@ -1,6 +1,5 @@
 """The operations of detectors: priors, decoding, suppression and pooling of regions."""
 
-import itertools
 import math
 
 import numpy as np
@@ -8,17 +7,12 @@ import numpy as np
 from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.compositions import positions
-from lamella.formats.construction import ENDLESS, Outputs
+from lamella.formats.construction import Outputs
 from lamella.formats.openvino.node import Node, operator
+from lamella.formats.priors import MOST_PRIORS, prior_extents
 from lamella.graph import OutputSlot, constant_value
 from lamella.layers import PoolingKind, ReduceOperation
 from lamella.layers.rules import require
-
-_MOST_PRIORS = 1 << 12  # In one cell.
-
-
-def _cut(node: Node, x: OutputSlot, axis: int, start: int, end: int = ENDLESS) -> OutputSlot:
-    return node.add(layers.Slice(), x, [start], [end], [axis])
 
 
 def _extents(node: Node) -> list[tuple[float, float]]:
@@ -31,24 +25,15 @@ def _extents(node: Node) -> list[tuple[float, float]]:
     least, most, wanted = (
         settings.reals(n, positive=True) for n in ("min_size", "max_size", "aspect_ratio")
     )
-    require(len(least) * (len(wanted) + 1) <= _MOST_PRIORS, "it has too many priors in each cell")
-    ratios: list[float] = []
-    for ratio in wanted:
-        if all(abs(ratio - known) >= 1e-6 for known in (1, *ratios)):
-            ratios += [ratio, 1 / ratio] if settings.flag("flip") else [ratio]
-    extents, early = [], settings.flag("min_max_aspect_ratios_order", True)
-    for size, largest in itertools.zip_longest(least, most[: len(least)]):
-        larger = [(math.sqrt(size * largest),) * 2] if largest else []
-        oblong = [(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in ratios]
-        extents += [(size, size), *(larger + oblong if early else oblong + larger)]
-    return extents
+    early = settings.flag("min_max_aspect_ratios_order", True)
+    return prior_extents(least, most, wanted, flip=settings.flag("flip"), squares_first=early)
 
 
 @operator("PriorBox", "PriorBoxClustered")
 def prior_box(node: Node) -> Outputs:
     """Inputs: the height and width of the grid, and of the image. Output: corners and variances."""
     settings, extents = node.settings, _extents(node)
-    require(0 < len(extents) <= _MOST_PRIORS, f"it has {len(extents)} priors in each cell")
+    require(0 < len(extents) <= MOST_PRIORS, f"it has {len(extents)} priors in each cell")
     grid, image = (node.vector(x) for x in node.required(2))
     cells, pixels = (
         node.cast(node.add(layers.Gather(), x, [1, 0, 1, 0]), "f") for x in (grid, image)
@@ -57,7 +42,7 @@ def prior_box(node: Node) -> Outputs:
     pair = [settings.real("step_w", 0) or step, settings.real("step_h", 0) or step]
     steps = node.constant(pair * 2) if any(pair) else node.apply("divide", pixels, cells)
     offset = settings.real("offset", 0.5) if any(pair) or node.type != "priorbox" else 0.5
-    rows, columns = (positions(node, _cut(node, grid, 0, a, a + 1), a, 4) for a in (0, 1))
+    rows, columns = (positions(node, node.slice(grid, 0, a, a + 1), a, 4) for a in (0, 1))
     places = node.apply("where", node.constant(np.array([True, False] * 2)), columns, rows)
     centres = node.apply("multiply", node.apply("add", node.cast(places, "f"), offset), steps)
     reach = np.array([(-w / 2, -h / 2, w / 2, h / 2) for w, h in extents], np.float32)
@@ -79,10 +64,10 @@ def detection_output(node: Node) -> Outputs:
     if not settings.flag("variance_encoded_in_target"):
         codes = node.apply("multiply", codes, _plane(node, priors, 1))
     if settings.word("code_type", "corner").lower().endswith("center_size"):
-        low, high = _cut(node, anchors, 3, 0, 2), _cut(node, anchors, 3, 2)
+        low, high = node.slice(anchors, 3, 0, 2), node.slice(anchors, 3, 2)
         extent = node.apply("subtract", high, low)
-        shift = node.apply("multiply", node.apply("add", _cut(node, codes, 3, 0, 2), 0.5), extent)
-        half = node.apply("multiply", node.apply("exp", _cut(node, codes, 3, 2)), extent)
+        shift = node.apply("multiply", node.apply("add", node.slice(codes, 3, 0, 2), 0.5), extent)
+        half = node.apply("multiply", node.apply("exp", node.slice(codes, 3, 2)), extent)
         centre, half = node.apply("add", low, shift), node.apply("multiply", half, 0.5)
         corners = node.add(
             layers.Concat(3), *(node.apply(o, centre, half) for o in ("subtract", "add"))
@@ -102,13 +87,13 @@ def detection_output(node: Node) -> Outputs:
     )
     rows = _as_openvino_lists(node, node.add(best, corners, scores), node.size(scores, 2))
     if settings.flag("clip_after_nms"):
-        clipped = node.activate("clip", _cut(node, rows, 1, 3), 0.0, 1.0)
-        rows = node.add(layers.Concat(1), _cut(node, rows, 1, 0, 3), clipped)
+        clipped = node.activate("clip", node.slice(rows, 1, 3), 0.0, 1.0)
+        rows = node.add(layers.Concat(1), node.slice(rows, 1, 0, 3), clipped)
     return node.reshape(rows, [1, 1, -1, 7])
 
 
 def _plane(node: Node, priors: OutputSlot, index: int) -> OutputSlot:
-    return node.reshape(_cut(node, priors, 1, index, index + 1), node.size(priors, 0), [-1, 1, 4])
+    return node.reshape(node.slice(priors, 1, index, index + 1), node.size(priors, 0), [-1, 1, 4])
 
 
 def _as_openvino_lists(node: Node, rows: OutputSlot, classes: OutputSlot) -> OutputSlot:
@@ -141,7 +126,7 @@ def non_max_suppression(node: Node) -> Outputs:
     if node.settings.flag("sort_result_descending", True):
         values, order = node.add_many(layers.TopK(0), values, count)
         rows = node.add(layers.Gather(), rows, order)
-    labels = node.like(_cut(node, rows, 1, 0, 2), scores)
+    labels = node.like(node.slice(rows, 1, 0, 2), scores)
     scored = node.add(layers.Concat(1), labels, node.add(layers.Unsqueeze(), values, [1]))
     dtype = node.dtype("output_type")
     return [node.cast(rows, dtype), scored, node.cast(count, dtype)]
@@ -172,7 +157,7 @@ def roi_pooling(node: Node) -> Outputs:
         settings.whole(f"pooled_{a}", least=1) for a in "hw"
     ]
     layer = layers.RoiPooling(output_size=tuple(size), spatial_scale=settings.real("spatial_scale"))
-    return node.add(layer, x, _cut(node, regions, 1, 1), node.vector(_cut(node, regions, 1, 0, 1)))
+    return node.add(layer, x, node.slice(regions, 1, 1), node.vector(node.slice(regions, 1, 0, 1)))
 
 
 @operator("RegionYolo")

@@ -1,6 +1,6 @@
-"""One file a family of operators."""
+"""One file a family of operators. Importing a file registers them."""
 
-from lamella.formats.tflite.operators import (
+from lamella.formats.tflite.operators import (  # noqa: F401
     arithmetic,
     control,
     detection,
@@ -9,5 +9,3 @@ from lamella.formats.tflite.operators import (
     products,
     recurrent,
 )
-
-__all__ = ["arithmetic", "control", "detection", "indexing", "movement", "products", "recurrent"]

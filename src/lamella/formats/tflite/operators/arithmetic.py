@@ -49,30 +49,30 @@ _REDUCTIONS = {
 
 @operator(*_WITH_ACTIVATION)
 def with_activation(node: Node) -> Outputs:
-    return node.fused(node.apply(_WITH_ACTIVATION[node.type], *node.inputs(2)), 0)
+    return node.fused(node.apply(_WITH_ACTIVATION[node.type], *node.required(2)), 0)
 
 
 @operator(*_ELEMENTWISE)
 def elementwise(node: Node) -> Outputs:
-    return node.apply(_ELEMENTWISE[node.type], *node.inputs())
+    return node.apply(_ELEMENTWISE[node.type], *node.required())
 
 
 @operator("SQUARE", "SQUARED_DIFFERENCE")
 def square(node: Node) -> Outputs:
-    x = node.input(0) if node.type == "SQUARE" else node.apply("subtract", *node.inputs(2))
+    x = node.input(0) if node.type == "SQUARE" else node.apply("subtract", *node.required(2))
     return node.apply("multiply", x, x)
 
 
 @operator("FLOOR_DIV")
 def floor_divide(node: Node) -> Outputs:
     if node.result.dtype.kind == "f":
-        return node.apply("floor", node.apply("divide", *node.inputs(2)))
-    return node.apply("floor_divide", *node.inputs(2))
+        return node.apply("floor", node.apply("divide", *node.required(2)))
+    return node.apply("floor_divide", *node.required(2))
 
 
 @operator("ATAN2")
 def atan2(node: Node) -> Outputs:
-    y, x = node.inputs(2)
+    y, x = node.required(2)
     origin = node.apply("and", node.apply("equal", x, 0), node.apply("equal", y, 0))
     angle = node.apply("atan", node.apply("where", origin, 0, node.apply("divide", y, x)))
     turn = node.apply("where", node.apply("less", y, 0), node.like(-math.pi, y), math.pi)
@@ -82,7 +82,7 @@ def atan2(node: Node) -> Outputs:
 @operator("SELECT")
 def select(node: Node) -> Outputs:
     """A condition that is a vector chooses whole rows."""
-    condition, a, b = node.inputs(3)
+    condition, a, b = node.required(3)
     if node.declared(0).rank == 1 < node.declared(1).rank:
         condition = node.add(layers.Unsqueeze(), condition, range(1, node.declared(1).rank))
     return node.apply("where", condition, a, b)
@@ -101,7 +101,7 @@ def leaky_relu(node: Node) -> Outputs:
 
 @operator("PRELU")
 def prelu(node: Node) -> Outputs:
-    return compositions.prelu(node, *node.inputs(2))
+    return compositions.prelu(node, *node.required(2))
 
 
 @operator("GELU")
@@ -141,7 +141,7 @@ def reduce(node: Node) -> Outputs:
 @operator("CUMSUM")
 def cumulative_sum(node: Node) -> Outputs:
     layer = layers.Cumulative(exclusive=node.options.flag(0), reverse=node.options.flag(1))
-    return node.add(layer, *node.inputs(2))
+    return node.add(layer, *node.required(2))
 
 
 @operator("QUANTIZE", "DEQUANTIZE")

@@ -9,7 +9,7 @@ from lamella.layers.rules import require
 
 @operator("IF", on_codes=True)
 def branch(node: Node) -> Outputs:
-    condition, *given = node.inputs()
+    condition, *given = node.required()
     bodies = []
     for field in (0, 1):
         body, inputs = node.body(len(given))
@@ -24,7 +24,7 @@ def loop(node: Node) -> Outputs:
         require(len(outputs) == 1, f"its condition must be one tensor, but is {len(outputs)}")
         return outputs[0]
 
-    given = node.inputs()
+    given = node.required()
     body, inputs = node.body(2 + len(given))
     carried = node.subgraph.call(node.options.integer(1), body, inputs[2:])
     layer = layers.Loop(body.close([goes_on(body, carried), *carried]), len(given))
@@ -34,4 +34,4 @@ def loop(node: Node) -> Outputs:
 @operator("STABLEHLO_COMPOSITE", on_codes=True)
 def composite(node: Node) -> Outputs:
     """A named pattern, which comes with a subgraph that spells it out."""
-    return node.subgraph.call(node.options.integer(1), node, node.inputs())
+    return node.subgraph.call(node.options.integer(1), node, node.required())

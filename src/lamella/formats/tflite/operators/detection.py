@@ -29,13 +29,13 @@ def detection_post_process(node: Node) -> Outputs:
         detections_per_class=int(number("detections_per_class")),
         regular=bool(number("use_regular_nms")),
     )
-    return node.add_many(layer, *node.inputs(3))
+    return node.add_many(layer, *node.required(3))
 
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(node: Node) -> Outputs:
     """The chosen boxes' numbers, for V5 their scores, both padded with zeros, and their count."""
-    boxes, scores, most, *thresholds = node.inputs(5)
+    boxes, scores, most, *thresholds = node.required(5)
     with_scores = node.type.endswith("V5")
     if with_scores:
         sigma = constant_value(node.input(5))

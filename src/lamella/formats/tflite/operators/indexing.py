@@ -54,7 +54,7 @@ def segment_sum(node: Node) -> Outputs:
 @operator("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(node: Node) -> Outputs:
     """The start is moved back as far as it takes for the update to fit."""
-    (x, update), rank = node.inputs(2), node.declared(0).rank
+    (x, update), rank = node.required(2), node.declared(0).rank
     room = node.apply("subtract", node.shape(x), node.shape(update))
     start = node.apply("minimum", node.apply("maximum", node.vector(node.raw(2)), 0), room)
     shape = node.join(node.shape(update), [1])
@@ -66,7 +66,7 @@ def dynamic_update_slice(node: Node) -> Outputs:
 @operator("ONE_HOT")
 def one_hot(node: Node) -> Outputs:
     rank = node.declared(0).rank + 1
-    return compositions.one_hot(node, node.inputs(4), node.options.integer(0), rank)
+    return compositions.one_hot(node, node.required(4), node.options.integer(0), rank)
 
 
 @operator("ARG_MAX", "ARG_MIN", on_codes=True)

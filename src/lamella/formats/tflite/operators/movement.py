@@ -41,13 +41,13 @@ def transpose(node: Node) -> Outputs:
 
 @operator("CONCATENATION")
 def concatenation(node: Node) -> Outputs:
-    return node.fused(node.add(layers.Concat(node.options.integer(0)), *node.inputs()), 1)
+    return node.fused(node.add(layers.Concat(node.options.integer(0)), *node.required()), 1)
 
 
 @operator("PACK")
 def pack(node: Node) -> Outputs:
     axis = node.options.integer(1)
-    parts = [node.add(layers.Unsqueeze(), x, [axis]) for x in node.inputs()]
+    parts = [node.add(layers.Unsqueeze(), x, [axis]) for x in node.required()]
     return node.add(layers.Concat(axis), *parts)
 
 
@@ -153,7 +153,7 @@ def shape(node: Node) -> Outputs:
 
 @operator("RANGE")
 def range_(node: Node) -> Outputs:
-    return node.add(layers.Range(), *node.inputs(3))
+    return node.add(layers.Range(), *node.required(3))
 
 
 @operator("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")

@@ -134,7 +134,7 @@ def batch_matmul(node: Node) -> Outputs:
         rearranged(node, swap_last_axes(node.declared(index).rank), x)
         if node.options.flag(index)
         else x
-        for index, x in enumerate(node.inputs(2))
+        for index, x in enumerate(node.required(2))
     ]
     return node.add(layers.MatMul(), *operands)
 
