@@ -83,3 +83,22 @@ def test_channels_in_the_wrong_place_get_their_remedy():
     network = chain((1, 3, None, None), layers.Activation("relu"))
     with pytest.raises(InputError, match=r"\.transpose\(0, 3, 1, 2\)"):
         run(network, normal(1, 5, 6, 3), shapes={"x": np.array([1, 3, 5, 6])})
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda network: network.move("relu", "other"), "only to a Network"),
+        (lambda network: network.substitute("relu", layers.Activation), "must be a layer such as"),
+        (lambda network: network.rename(network.copy().layer("relu"), "b"), "not in this network"),
+        (lambda network: network.add_constant([[1], [2, 3]]), "must be an array"),
+    ],
+)
+def test_an_edit_that_is_refused_changes_nothing(edit, message):
+    network = lamella.Network()
+    relu = network.add(layers.Activation("relu"), network.add_input("x", (2,)), name="relu")
+    network.add_output("y", relu)
+    with pytest.raises(ModelError, match=message):
+        edit(network)
+    assert [layer.name for layer in network] == ["x", "relu", "y"]
+    assert network.layer("relu") is relu is network.tensor("y").layer

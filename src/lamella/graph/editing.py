@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lamella.graph.evaluate import describe_layer
-from lamella.graph.layer import Layer, OutputSlot
+from lamella.graph.layer import Layer
+from lamella.graph.slots import OutputSlot
 from lamella.graph.specialise import fold
 from lamella.graph.terminals import Constant, Input, SizeConstant
 from lamella.sizes import Size, Traced

@@ -9,10 +9,12 @@ import numpy as np
 from lamella import limits
 from lamella.errors import InputError, ModelError, UnsupportedError
 from lamella.graph import custom
+from lamella.graph.adding import arity_fault, with_blobs
 from lamella.graph.blobs import placed_blobs
 from lamella.graph.description import Array, TensorDescription, element_type
-from lamella.graph.layer import Layer, OutputSlot
-from lamella.graph.network import Network, arity_fault, with_blobs
+from lamella.graph.layer import Layer
+from lamella.graph.network import Network
+from lamella.graph.slots import OutputSlot
 from lamella.graph.terminals import Input, Output
 from lamella.sizes import hint
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lamella.graph.layer import Layer, OutputSlot
+from lamella.graph.layer import Layer
 from lamella.graph.network import Network
+from lamella.graph.slots import OutputSlot
 from lamella.graph.terminals import Constant, Input, SizeConstant
 
 

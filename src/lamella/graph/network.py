@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lamella.errors import ModelError
-from lamella.graph import ordering, pins, surgery
-from lamella.graph.description import DeclaredShape, TensorDescription, element_type
-from lamella.graph.layer import InputSlot, Layer, Origin, OutputSlot
+from lamella.graph import adding, ordering, pins, surgery
+from lamella.graph.adding import Source
+from lamella.graph.description import TensorDescription, element_type
+from lamella.graph.layer import Layer, Origin
 from lamella.graph.metadata import Metadata
+from lamella.graph.names import Names
 from lamella.graph.pins import InputPin, OutputPin
+from lamella.graph.slots import InputSlot, OutputSlot
 from lamella.graph.terminals import Constant, Input, Output
 from lamella.text import suggestion
 
-Source: TypeAlias = OutputSlot | Layer | ArrayLike
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
@@ -29,8 +29,7 @@ class Network:
     def __init__(self) -> None:
         self.metadata = Metadata()
         self._layers: dict[Layer, None] = {}
-        self._names: dict[tuple[bool, str], Layer] = {}
-        self._suffixes: Counter[str] = Counter()
+        self._names = Names()
         self._next_id = 0
         self._order: list[Layer] | None = None
         self._priorities: dict[Layer, int] | None = None
@@ -57,12 +56,12 @@ class Network:
                 raise ModelError(f"{key.label} is not in this network")
             return key
         if isinstance(key, str):
-            found = self._names.get((False, key)) or self._names.get((True, key))
+            found = self._names.find(key)
         else:
             found = next((layer for layer in self._layers if layer.id == key), None)
         if found is None:
             how = "named" if isinstance(key, str) else "with the id"
-            advice = suggestion(key, (name for _, name in self._names))
+            advice = suggestion(key, self._names)
             raise ModelError(f"the network has no layer {how} {key!r}{advice}")
         return found
 
@@ -87,6 +86,7 @@ class Network:
         return list(self._order)
 
     def priorities(self) -> Mapping[Layer, int]:
+        """The `priority` of every layer."""
         if self._priorities is None:
             self._priorities = ordering.depths(self.layers)
         return self._priorities
@@ -117,7 +117,7 @@ class Network:
         validate(self, shapes or {})
 
     def __contains__(self, key: object) -> bool:
-        return key in self._layers or (False, key) in self._names or (True, key) in self._names
+        return self._names.find(key) is not None if isinstance(key, str) else key in self._layers
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -144,7 +144,7 @@ class Network:
         self, layer: AnyLayer, count: int | None = None, *, name: str | None = None
     ) -> AnyLayer:
         """Add a layer with its blobs and `count` slots to `connect`: by default, those it needs."""
-        _check_new(layer)
+        adding.check_new(layer)
         if count is None:
             count = max(layer.arity[0] - len(layer._held), layer.arity[1] != 0)
         return self._add(layer, [None] * count, name)
@@ -153,13 +153,15 @@ class Network:
         self, name: str, shape: Sequence[int | str | None] | None, dtype: DTypeLike = "float32"
     ) -> OutputSlot:
         """Declare an input. A size that is a name or None stays open until the run."""
-        declared = None if shape is None else _declared_shape(name, shape)
+        declared = None if shape is None else adding.declared_shape(name, shape)
         return self.add(Input(declared, element_type(dtype)), name=name).outputs[0]
 
     def add_constant(self, value: ArrayLike, name: str | None = None) -> OutputSlot:
-        return self.add(Constant(np.asarray(value)), name=name).outputs[0]
+        """Add a weight or another fixed tensor. An array that is writable is copied."""
+        return self.add(Constant(adding.constant_array(value)), name=name).outputs[0]
 
     def add_output(self, name: str, source: OutputSlot | Layer | str) -> Output:
+        """Have the network return a tensor, under this name."""
         return self.add(Output(), source, name=name)
 
     # Editing.
@@ -170,6 +172,7 @@ class Network:
         pins.input_slot(self, target, grow=True).connect(tensor)
 
     def disconnect(self, target: InputPin) -> None:
+        """Leave an input unconnected."""
         pins.input_slot(self, target).disconnect()
 
     def insert(
@@ -184,7 +187,7 @@ class Network:
 
         The tensor is the layer's first input, and `others` are the rest.
         """
-        _check_new(layer)
+        adding.check_new(layer)
         if not layer.output_count:
             raise ModelError(f"{layer.label} has no output to pass on; use add")
         if after is not None and before is None:
@@ -227,10 +230,11 @@ class Network:
         """Put back the layers that a custom layer has fused or absorbed, and return them."""
         return surgery.unfuse(self, self.layer(layer))
 
-    def rename(self, layer: Layer, name: str) -> None:
+    def rename(self, layer: Layer | str, name: str) -> None:
         """Give a layer another name, with a suffix if that is taken. Its tensors keep theirs."""
-        del self._names[isinstance(layer, Output), layer.name]
-        self._name(layer, name)
+        layer = self.layer(layer)
+        self._names.release(layer)
+        self._names.give(layer, name)
 
     def remove(self, layer: Layer | str, *, bypass: bool = False) -> None:
         """Take a layer out. Its readers are left unconnected or, with `bypass`, read its input."""
@@ -239,18 +243,15 @@ class Network:
             surgery.bypass(self, layer)
         for slot in (*layer.inputs, *(r for output in layer.outputs for r in output.readers)):
             slot.disconnect()
-        del self._layers[layer], self._names[isinstance(layer, Output), layer.name]
+        del self._layers[layer]
+        self._names.release(layer)
         layer.network, layer.id = None, -1
         self._edited()
 
     def remove_unused(self) -> None:
         """Remove the layers that no output depends on. Inputs stay."""
-        used: set[Layer] = {*self.inputs, *self.outputs}
-        pending = list(used)
-        while pending:
-            new = {source.layer for source in pending.pop().sources} - used
-            used |= new
-            pending += new
+        results = (source for edge in self.outputs for source in edge.sources)
+        used = {*self.inputs, *self.outputs, *surgery.ancestors(results, set())}
         for layer in self.layers:
             if layer not in used:
                 self.remove(layer)
@@ -299,13 +300,13 @@ class Network:
                     slot.connect(entries[source[0]][0].outputs[source[1]])
 
     def _add(self, layer: AnyLayer, inputs: Sequence[Source | None], name: str | None) -> AnyLayer:
-        _check_new(layer)
-        inputs = with_blobs(inputs, layer._held) if layer._held else inputs
-        if fault := arity_fault(layer, len(inputs)):
+        adding.check_new(layer)
+        inputs = adding.with_blobs(inputs, layer._held) if layer._held else inputs
+        if fault := adding.arity_fault(layer, len(inputs)):
             raise ModelError(fault)
         if name is not None:
-            self._check_name(layer, name)
-        sources = [None if source is None else self._tensor(source) for source in inputs]
+            self._names.check_free(layer, name)
+        sources = [None if x is None else adding.tensor_of(self, x) for x in inputs]
         self._insert(layer, name or layer.name or layer.type.lower(), len(sources))
         for slot, source in zip(layer.inputs, sources, strict=True):
             if source is not None:
@@ -315,30 +316,14 @@ class Network:
     def _edited(self) -> None:
         self._order = self._priorities = None
 
-    def _check_name(self, layer: Layer, name: str) -> None:
-        if not isinstance(name, str):
-            raise ModelError(f"a layer's name must be text, but got {name!r}")
-        if (isinstance(layer, Output), name) in self._names:
-            raise ModelError(f"the name {name!r} is already taken in this network")
-
     def _retitle(self, layer: Layer, name: str) -> None:
         """What assigning to `layer.name` does. Steps and messages use the new name from then on."""
-        self._check_name(layer, name)
+        self._names.check_free(layer, name)
         self.rename(layer, name)
         layer.origins = (layer.origins[0]._replace(name=name), *layer.origins[1:])
 
-    def _name(self, layer: Layer, wanted: str) -> str:
-        # Outputs have names of their own, since a model may return an input under its own name.
-        is_output, name = isinstance(layer, Output), wanted
-        while (is_output, name) in self._names:
-            self._suffixes[wanted] += 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._names[is_output, name] = layer
-        layer._name = name
-        return name
-
     def _insert(self, layer: Layer, wanted: str, input_count: int) -> None:
-        name = self._name(layer, wanted)
+        name = self._names.give(layer, wanted)
         self._layers[layer] = None
         layer.network, layer.id = self, self._next_id
         self._edited()
@@ -352,68 +337,7 @@ class Network:
             for index in range(layer.output_count)
         ]
 
-    def _tensor(self, source: Source) -> OutputSlot:
-        if isinstance(source, Layer):
-            if len(source.outputs) != 1:
-                raise ModelError(
-                    f"{source.label} has {len(source.outputs)} outputs in a network; "
-                    "add it first, and pass one of its .outputs"
-                )
-            source = source.outputs[0]
-        if type(source) is str:  # NumPy's strings are constants.
-            return self.tensor(source)
-        if isinstance(source, list | tuple) and any(
-            isinstance(item, Layer | OutputSlot) for item in source
-        ):
-            raise ModelError(
-                "pass tensors one by one and not in a list, as in add(layer, *tensors)"
-            )
-        if not isinstance(source, OutputSlot):
-            return self.add_constant(source)
-        if source.layer.network is not self:
-            raise ModelError(f"{source.layer.label} is not in this network")
-        return source
-
-
-def arity_fault(layer: Layer, count: int) -> str | None:
-    least, most = layer.arity
-    if least <= count and (most is None or count <= most):
-        return None
-    wanted = least if least == most else f"{least} to {most or 'any number of'}"
-    return f"{layer.label} takes {wanted} inputs, but got {count}"
-
-
-def with_blobs(inputs: Sequence[Any], blobs: Iterable[tuple[int | None, Any]]) -> list[Any]:
-    """The inputs with each blob at its place, or else last."""
-    merged = list(inputs)
-    for place, blob in blobs:
-        merged.insert(len(merged) if place is None else place, blob)
-    return merged
-
-
-def _check_new(layer: object) -> None:
-    if not isinstance(layer, Layer):
-        raise ModelError(f"expected a layer such as layers.Activation('relu'), got {layer!r}")
-    if layer.network is not None:
-        raise ModelError(f"{layer.label} is already in a network; add a clone() of it")
-    if type(layer).__eq__ is not object.__eq__:
-        raise ModelError(f"layers compare by identity; remove __eq__ from {layer.type}")
-
 
 def bodies_of(layer: Layer) -> dict[str, Network]:
     """The networks among a layer's attributes, such as the branches of an If."""
     return {name: value for name, value in vars(layer).items() if isinstance(value, Network)}
-
-
-def _declared_shape(name: str, shape: Sequence[int | str | None]) -> DeclaredShape:
-    def valid(size: object) -> bool:
-        return (
-            int(size) >= 0 if isinstance(size, int | np.integer) else isinstance(size, str | None)
-        )
-
-    if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
-        raise ModelError(
-            f"input {name!r} has the shape {shape!r}; "
-            "give a tuple whose sizes are whole numbers from 0 up, names, or None"
-        )
-    return tuple(size if isinstance(size, str | None) else int(size) for size in shape)

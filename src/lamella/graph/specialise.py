@@ -17,8 +17,9 @@ from lamella.graph.evaluate import (
     is_dead,
     run_layer,
 )
-from lamella.graph.layer import Layer, OutputSlot
+from lamella.graph.layer import Layer
 from lamella.graph.network import Network
+from lamella.graph.slots import OutputSlot
 from lamella.graph.terminals import Constant, Dead, Input, Output, SizeConstant
 from lamella.sizes import Size, Trace, Traced, hint, product, unifier
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from lamella.errors import InputError, ModelError
 from lamella.graph.description import Kind, TensorDescription
@@ -15,10 +15,10 @@ from lamella.graph.terminals import Constant, Input, Output
 if TYPE_CHECKING:
     from lamella.graph.network import Network
 
-AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
-
-def move(network: Network, layer: AnyLayer, to: Network) -> AnyLayer:
+def move(network: Network, layer: Layer, to: Network) -> Layer:
+    if not isinstance(to, type(network)):
+        raise ModelError(f"a layer can move only to a Network, not to {to!r:.60}")
     if to is network:
         raise ModelError(f"{layer.label} is in that network already")
     constants = {
@@ -52,6 +52,11 @@ def bypass(network: Network, layer: Layer) -> None:
 def substitute(network: Network, old: Sequence[Layer], new: Network | Layer) -> list[Layer]:
     if not old or any(isinstance(layer, Input | Output) for layer in old):
         raise ModelError("substitute needs one or more layers, and no input or output among them")
+    if not isinstance(new, Layer | type(network)):
+        raise ModelError(
+            "the substitute must be a layer such as layers.Activation('relu'), or a Network, "
+            f"but is {new!r:.60}"
+        )
     inside = set(old)
     sources = dict.fromkeys(s for layer in old for s in layer.sources if s.layer not in inside)
     entering = [s for s in sources if not isinstance(s.layer, Constant)]
@@ -70,7 +75,7 @@ def substitute(network: Network, old: Sequence[Layer], new: Network | Layer) -> 
             f"the layers read {[s.name for s in entering]} and give {[s.name for s in leaving]}, "
             f"but the substitute has {len(new.inputs)} inputs and {len(new.outputs)} outputs"
         )
-    if detour := inside & _ancestors(entering, set()):
+    if detour := inside & ancestors(entering, set()):
         raise ModelError(
             f"a path leaves {min(x.label for x in detour)} and comes back to the layers, "
             "so the substitute would read its own output; include the layers on that path"
@@ -99,7 +104,7 @@ def cut(network: Network, inputs: dict[str, OutputSlot], outputs: dict[str, Outp
     stops = set(inputs.values())
     if len(stops) < len(inputs):
         raise ModelError(f"the inputs {list(inputs)} name one tensor twice")
-    needed = _ancestors(outputs.values(), stops)
+    needed = ancestors(outputs.values(), stops)
     read = {source for layer in needed for source in layer.sources} | set(outputs.values())
     part, copies = type(network)(), dict[OutputSlot, OutputSlot]()
     declared = _declarations(network, list(inputs.values()))
@@ -144,7 +149,8 @@ def _alone(network: Network, layer: Layer, count: int) -> Network:
     return network
 
 
-def _ancestors(tensors: Iterable[OutputSlot], stops: set[OutputSlot]) -> set[Layer]:
+def ancestors(tensors: Iterable[OutputSlot], stops: set[OutputSlot]) -> set[Layer]:
+    """The layers that these tensors depend on, other than through the `stops`."""
     found: set[Layer] = set()
     pending = list(tensors)
     while pending:

@@ -17,7 +17,8 @@ from lamella.graph.description import (
     TensorSpec,
     element_type,
 )
-from lamella.graph.layer import Layer, OutputSlot
+from lamella.graph.layer import Layer
+from lamella.graph.slots import OutputSlot
 
 
 @dataclass(eq=False)

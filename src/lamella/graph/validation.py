@@ -7,8 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from lamella.errors import InputError, ModelError
+from lamella.graph.adding import arity_fault
 from lamella.graph.description import DType, Kind, TensorDescription
-from lamella.graph.network import Network, arity_fault, bodies_of
+from lamella.graph.network import Network, bodies_of
 from lamella.graph.slots import OutputSlot
 from lamella.graph.specialise import describe_tensors
 from lamella.graph.terminals import Constant, Input
