@@ -231,13 +231,50 @@ def test_forward_async_keeps_the_input_that_it_started_with(cnn):
         net.setInput(blob)
         pending.append(net.forwardAsync())
     assert pending[0].valid() and pending[0].wait_for(-1)
-    came, second = pending[1].get(10**11)
+    came, second = pending[1].get(np.int64(10**11))
     session = onnxruntime.InferenceSession(cnn.plain.tobytes())
     expected = [session.run(None, {"x0": blob})[0] for blob in blobs]
     np.testing.assert_allclose([pending[0].get(), second], expected, atol=1e-4)
     assert came and not pending[0].valid()
     with pytest.raises(ours.error, match="taken"):
         pending[0].get()
+
+
+def test_a_loop_over_frames_sees_each_as_it_was_when_set(cnn):
+    net = ours.readNetFromONNX(cnn.plain)
+    session = onnxruntime.InferenceSession(cnn.plain.tobytes())
+    pair = np.concatenate([cnn.blob, -cnn.blob])
+    for frame in (cnn.blob, -cnn.blob, cnn.blob[..., ::-1], pair, -pair, cnn.blob):
+        for scale in (1, 1, 0.5):
+            given = frame.copy()
+            net.setInput(given, scalefactor=scale)
+            given[...] = 0
+            expected = [session.run(None, {"x0": x[None] * scale})[0][0] for x in frame]
+            np.testing.assert_allclose(net.forward(), expected, atol=1e-4)
+
+
+def test_frames_of_one_form_share_their_memory_but_no_output_does(cnn):
+    net = loaded(ours, cnn.plain, cnn.blob)
+    first, (array,) = net.forward("x0"), net._state.latest.inputs.values()
+    net.setInput(-cnn.blob)
+    second, (again,) = net.forward("x0"), net._state.latest.inputs.values()
+    assert again is array
+    np.testing.assert_array_equal([first, second], [cnn.blob, -cnn.blob])
+
+
+def test_a_pass_for_another_thread_has_inputs_of_its_own(cnn):
+    net = loaded(ours, cnn.plain, cnn.blob)
+    net.forwardAsync().get()
+    net.setInput(-cnn.blob)
+    np.testing.assert_array_equal(*net._state.latest.inputs.values(), cnn.blob)
+
+
+@on_both()
+def test_dict_values(dnn):
+    whole, real, text = map(dnn.DictValue, (3, 2.5, "name"))
+    kinds = [(x.isInt(), x.isReal(), x.isString()) for x in (whole, real, text)]
+    values = [whole.getIntValue(), whole.getRealValue(), real.getRealValue(), text.getStringValue()]
+    return kinds, values, refusal(dnn, real.getIntValue), refusal(dnn, whole.getStringValue)
 
 
 def test_a_layer_runs_alone(cnn):
@@ -255,7 +292,7 @@ def test_an_engine_outlasts_frames_settings_and_all_but_the_first_change_of_size
         net.setPreferableTarget(ours.DNN_TARGET_CPU)
         net.setInput(np.ones((1, length), np.float32))
         net.forward()
-        engines.append(net._latest.engine)
+        engines.append(net._state.latest.engine)
     assert [engines.index(engine) for engine in engines] == [0, 0, 2, 2, 2]
 
 
@@ -274,3 +311,8 @@ def test_mistakes_are_named(cnn):
         net.setInput(np.array([[0.5]]))
     net.setInput(np.array([[2**30 + 1]]))
     assert net.forward().tolist() == [[2**30 + 1]]
+
+
+def test_a_net_is_not_made_from_a_path():
+    with pytest.raises(ours.error, match="call readNet"):
+        ours.Net("model.onnx")

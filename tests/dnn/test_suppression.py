@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import lamella.dnn
 from tests.support.opencv import on_both, refusal
 
 
@@ -60,3 +61,9 @@ def test_what_is_refused(dnn):
         refusal(dnn, dnn.NMSBoxes, boxes, scores, 0.1, 0.5, 0),
         refusal(dnn, dnn.NMSBoxesBatched, boxes, scores, [1], 0.1, 0.5),
     ]
+
+
+@pytest.mark.parametrize("name", ["sigma", "top_k"])
+def test_soft_suppression_names_a_setting_that_is_no_number(name):
+    with pytest.raises(lamella.dnn.error, match=f"{name} must be a number"):
+        lamella.dnn.softNMSBoxes(*crowd(0, 3), 0.1, 0.5, **{name: "1"})

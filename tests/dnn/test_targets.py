@@ -60,7 +60,7 @@ def test_a_pair_runs_on_its_back_end(net, cnn, backend, target, name):
     np.testing.assert_allclose(
         net.forward(), theirs.forward(), atol=0.1 if "16" in target else 1e-4
     )
-    (step, *_) = (x for x in net._latest.engine.steps if "onnx_node!conv" in x.layers)
+    (step, *_) = (x for x in net._state.latest.engine.steps if "onnx_node!conv" in x.layers)
     assert step.backend == name
     assert f"{name}:" in net.dump()
     available = dnn.getAvailableTargets(getattr(dnn, f"DNN_BACKEND_{backend}"))
@@ -84,7 +84,7 @@ def test_the_schedule_file_reaches_halide(net, tmp_path):
         net.forward()
     path.write_text("%YAML:1.0\nscheduling:\n  onnx_node!relu:\n    parallel: y\n")
     assert net.forward().shape == (1, 5)
-    assert not net._latest.engine.fallbacks
+    assert not net._state.latest.engine.fallbacks
 
 
 def test_the_number_of_threads(net):
@@ -93,7 +93,7 @@ def test_the_number_of_threads(net):
         net.forward()
     finally:
         dnn.setNumThreads(-1)
-    assert net._latest.engine.threads == 3
+    assert net._state.latest.engine.threads == 3
 
 
 class Doubling:

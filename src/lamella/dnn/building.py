@@ -7,16 +7,16 @@ import numpy as np
 
 from lamella.dnn.conventions import NotFoundError, matrix, numbers
 from lamella.dnn.custom import Adapter
-from lamella.dnn.listing import Listing
+from lamella.dnn.listing import MOST_PORTS, Listing
 from lamella.dnn.nodes import Node, Pin, Recipe
-from lamella.dnn.running import Shapes, part_of
+from lamella.dnn.reshaping import Shapes, part_of
 from lamella.errors import InputError, ModelError
 from lamella.formats.caffe.single import build_layer
-from lamella.graph import Array, Input, Kind, Network, OutputSlot, registry
+from lamella.graph import Array, Input, Kind, Network, registry
+from lamella.graph.twins import Twins
 from lamella.graph.validation import describe_by_guessing
 from lamella.layers import NonMaxSuppression
 
-_MOST_INPUTS = 1024
 _WITH_OPTIONAL_BIAS = ("Convolution", "Deconvolution", "InnerProduct")
 NEEDING_WEIGHTS = (*_WITH_OPTIONAL_BIAS, "BatchNorm", "PReLU", "Scale")
 
@@ -105,19 +105,14 @@ def isolated(listing: Listing, node: Node, count: int) -> Listing:
         return alone
     if count != len(node.sources) or not node.id:
         raise InputError(f"{node.label} takes {len(node.sources)} inputs, but got {count}")
-    network = listing.network.copy()
-    twins = {layer.id: layer for layer in network}
-
-    def twin_of(tensor: OutputSlot) -> OutputSlot:
-        return twins[tensor.layer.id].outputs[tensor.index]
-
-    entries = [network.add(Input()).outputs[0] for _ in node.sources]
-    stand_for = {twin_of(x.tensor): y for x, y in zip(node.sources, entries, strict=True) if x}
+    twins = Twins(listing.network)
+    entries = [twins.network.add(Input()).outputs[0] for _ in node.sources]
+    stand_for = {twins.tensor(x.tensor): y for x, y in zip(node.sources, entries, strict=True) if x}
     for old, new in stand_for.items():
         old.redirect(new)
-    alone = Listing(network)
+    alone = Listing(twins.network)
     alone.entrance.outputs, alone.input_names = entries, [""] * count
-    outputs = [stand_for.get(x, x) for x in map(twin_of, node.outputs)]
+    outputs = [stand_for.get(x, x) for x in map(twins.tensor, node.outputs)]
     alone.append(Node(node.name, node.type, outputs=outputs))
     return alone
 
@@ -176,7 +171,7 @@ def _input_pin(listing: Listing, text: str) -> tuple[Node, int]:
         labels = [x and listing.port_of(x.node, key) == x.port for x in node.sources]
         if True in labels:
             return node, labels.index(True)
-        if key.isdecimal() and int(key) < (_MOST_INPUTS if node.recipe else len(node.sources)):
+        if key.isdecimal() and int(key) < (MOST_PORTS if node.recipe else len(node.sources)):
             return node, int(key)
         raise NotFoundError(
             f"{node.label} has no input {key!r}; give a number, as in {node.name}.0"

@@ -59,6 +59,8 @@ def numbers(value: Any, name: str, expected: str) -> Array:
 
 
 def number(value: Any, name: str) -> float:
+    if type(value) is float:  # `setInput` comes here for every frame.
+        return value
     array = numbers(value, name, "a number")
     if array.size != 1:
         raise InputError(f"{name} must be one number, but got {value!r:.80}")

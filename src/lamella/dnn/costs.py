@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lamella.analysis import Counts
+from lamella.analysis.counting import Counts
 from lamella.dnn.conventions import numbers
 from lamella.dnn.dialects import OPERATIONS_PER_ELEMENT
+from lamella.dnn.feeding import comes_channels_first
 from lamella.dnn.listing import Listing
 from lamella.dnn.nodes import Node, Pin
-from lamella.dnn.running import Run, blame_shapes, comes_channels_first, reshaped
+from lamella.dnn.reshaping import blame_shapes, reshaped
+from lamella.dnn.running import Run
 from lamella.errors import InputError, ModelError
 from lamella.graph import Array, Kind, Layer, OutputSlot, TensorDescription
 from lamella.layers import Convolution, Pooling, PoolingKind
@@ -23,10 +25,9 @@ class Costs:
     def __init__(self, listing: Listing, given: Mapping[int, tuple[int, ...]]) -> None:
         turned = [port for port, x in given.items() if comes_channels_first(listing, port, x)]
         shapes = {port: (x[0], *x[2:], x[1]) if port in turned else x for port, x in given.items()}
-        network, self._transposed = reshaped(listing, shapes), bool(turned)
-        self._twins = {layer.id: layer for layer in network}
+        self._twins, self._transposed = reshaped(listing, shapes), bool(turned)
         try:
-            self._counts = Counts(network, {})
+            self._counts = Counts(self._twins.network, {})
         except (ModelError, InputError) as error:
             raise blame_shapes(listing, shapes, ModelError(error)) from None
 
@@ -48,7 +49,7 @@ class Costs:
         return sum(blob.nbytes for blob in node.blob_values()), sum(outputs)
 
     def _operations_of(self, layer: Layer) -> int:
-        count = self._counts.flops(self._twins[layer.id]) or 0
+        count = self._counts.flops(self._twins.layer(layer)) or 0
         averages = isinstance(layer, Pooling) and layer.kind != PoolingKind.MAX
         if averages or isinstance(layer, Convolution):  # OpenCV counts the division, or the bias.
             count += self._elements(layer.outputs[0])
@@ -59,8 +60,8 @@ class Costs:
         return math.prod(map(int, found.shape)) if found.kind == Kind.TENSOR else 0
 
     def _described(self, tensor: OutputSlot) -> TensorDescription:
-        twin = self._twins.get(tensor.layer.id)
-        found = self._counts.descriptions.get(twin.outputs[tensor.index]) if twin else None
+        copied = tensor.layer in self._twins
+        found = self._counts.descriptions.get(self._twins.tensor(tensor)) if copied else None
         return found or tensor.description or TensorDescription.unknown()
 
 
@@ -84,7 +85,7 @@ def shares_of_time(listing: Listing, run: Run) -> Array:
     """Each node's part of a run, which is done again to measure it. A step counts for its first."""
     seconds = np.zeros(len(listing.nodes))
     for step, spent, _ in run.engine.profile(run.inputs):
-        numbers = [number for number in map(listing.id_of, step.layers) if number > 0]
-        working = [number for number in numbers if listing.nodes[number].type != "Const"]
+        ids = map(listing.id_of, step.layers)
+        working = [x for x in ids if x > 0 and listing.nodes[x].type != "Const"]
         seconds[min(working, default=len(seconds) - 1)] += spent
     return seconds[1:] / (seconds.sum() or 1)

@@ -1,29 +1,28 @@
 """The small objects that a net hands out: its layers, and results that are still to come."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+from lamella.dnn import building
 from lamella.dnn.conventions import reported_methods
 from lamella.dnn.nodes import Node
+from lamella.dnn.state import State
 from lamella.errors import InputError
 from lamella.graph import Array
-
-if TYPE_CHECKING:
-    from lamella.dnn.net import Net
 
 
 @reported_methods
 class Layer:
     """What `Net.getLayer` returns."""
 
-    __slots__ = ("_net", "_node")
+    __slots__ = ("_node", "_state")
 
-    def __init__(self, net: Net, node: Node) -> None:
-        self._net, self._node = net, node
+    def __init__(self, state: State, node: Node) -> None:
+        self._state, self._node = state, node
 
     @property
     def name(self) -> str:
@@ -35,7 +34,7 @@ class Layer:
 
     @property
     def preferableTarget(self) -> int:
-        return self._net._runner.preferences.target
+        return self._state.runner.preferences.target
 
     @property
     def blobs(self) -> tuple[Array, ...]:
@@ -44,18 +43,18 @@ class Layer:
 
     @blobs.setter
     def blobs(self, values: Sequence[Array]) -> None:
-        self._net._set_blobs(self._node, values)
+        building.set_blobs(self._state.editing().node(self._node.id), values)
 
     def outputNameToIndex(self, outputName: str) -> int:
         """The input layer answers -1 for a name that it lacks, and the others 0."""
-        port = self._net._listing.port_of(self._node, outputName)
+        port = self._state.listing.port_of(self._node, outputName)
         return max(port, 0) if self._node.id else port
 
     def run(
         self, inputs: Sequence[Array], internals: Sequence[Array] = (), outputs: object = None
     ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         """Compute this layer alone. It returns the outputs, and `internals` as they came."""
-        return self._net._run_alone(self._node, inputs), tuple(internals)
+        return self._state.compute_alone(self._node, inputs), tuple(internals)
 
     def finalize(
         self, inputs: Sequence[Array], outputs: Sequence[Array] | None = None
@@ -93,7 +92,7 @@ class AsyncArray:
 
     def get(self, timeoutNs: Any = None, dst: object = None) -> Any:
         """The output or, given a time to wait, whether it came and the output."""
-        timed = isinstance(timeoutNs, int | float)
+        timed = isinstance(timeoutNs, int | float | np.number)
         if not self.wait_for(timeoutNs if timed else -1):
             return False, None
         future, self._future = self._pending(), None

@@ -11,7 +11,8 @@ from lamella.errors import InputError
 from lamella.graph import Input, Network
 from lamella.text import suggestion
 
-INPUT_TYPE = "__NetInputLayer__"
+MOST_PORTS = 1024  # Of a layer that is built by hand, and so has as many as its pins mention.
+_INPUT_TYPE = "__NetInputLayer__"
 
 
 class Listing:
@@ -19,7 +20,7 @@ class Listing:
 
     def __init__(self, network: Network, format: str | None = None) -> None:
         self.network, self.format = network, format
-        self.entrance = Node("_input", INPUT_TYPE, outputs=[x.outputs[0] for x in network.inputs])
+        self.entrance = Node("_input", _INPUT_TYPE, outputs=[x.outputs[0] for x in network.inputs])
         self.input_names = [edge.name for edge in network.inputs]
         self.nodes: list[Node] = []
         self.results: list[Node] = []  # The outputs that a format declares, if it does.
@@ -68,7 +69,7 @@ class Listing:
         for node, key in self.splits(text):
             port = int(key) if key.isdecimal() else self.port_of(node, key)
             open_ended = node.recipe is not None or (node is self.entrance and not self.format)
-            if 0 <= port < (1024 if open_ended else len(node.outputs)):
+            if 0 <= port < (MOST_PORTS if open_ended else len(node.outputs)):
                 return Pin(node, port)
             raise NotFoundError(f"{node.label} has no output {key!r}; it has {len(node.outputs)}")
         names = (*self._by_name, *self.input_names)
@@ -108,10 +109,17 @@ class Listing:
         return None
 
     def inputs(self) -> list[Input]:
-        return [x.layer for x in self.entrance.outputs if isinstance(x.layer, Input)]
+        return list(map(self.input, range(len(self.entrance.outputs))))
+
+    def input(self, port: int) -> Input:
+        edge = self.entrance.outputs[port].layer
+        assert isinstance(edge, Input)
+        return edge
 
     def input_port(self, name: str | None) -> int:
         """An input's number. Its name wins, since an output may have the same."""
+        if not name and self.input_names:
+            return 0
         if name and name in self.input_names:
             return self.input_names.index(name)
         pin = self.pin(name or "")

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lamella.dnn import constants
+from lamella.dnn import building, constants
 from lamella.dnn.blobs import Image2BlobParams, blobFromImageWithParams
 from lamella.dnn.conventions import (
     Scalar,
@@ -163,7 +163,8 @@ class DetectionModel(Model):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._net._keep_all_regions()  # `detect` suppresses them, at the caller's threshold.
+        # `detect` suppresses the regions, at the caller's threshold.
+        building.keep_all_regions(self._net._state.editing())
 
     def setNmsAcrossClasses(self, value: bool) -> Self:
         self._across_classes = bool(value)

@@ -8,9 +8,10 @@ import numpy as np
 from lamella import quantization
 from lamella.dnn import constants
 from lamella.dnn.conventions import numbers
+from lamella.dnn.feeding import Feed, feed_of
 from lamella.dnn.listing import Listing
 from lamella.dnn.nodes import Blob, Node, Pin
-from lamella.dnn.running import Feed, feed_of, part_of
+from lamella.dnn.reshaping import part_of
 from lamella.errors import InputError
 from lamella.graph import Array, Constant, Layer, OutputSlot, is_terminal
 from lamella.layers import Activation, Dequantize, Quantize
@@ -27,7 +28,7 @@ def calibration_feeds(listing: Listing, batches: Sequence[Array]) -> dict[int, F
         )
     listing.require_inputs(count)
     blobs = (numbers(batch, "calibData", "a list of arrays") for batch in batches)
-    return {port: feed_of(listing, port, blob, 1, ()) for port, blob in enumerate(blobs)}
+    return {port: feed_of(listing, port, blob) for port, blob in enumerate(blobs)}
 
 
 def quantized(

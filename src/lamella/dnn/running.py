@@ -5,26 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lamella.dnn.conventions import matrix
+from lamella.dnn.feeding import Feed, as_blob, feed_of
 from lamella.dnn.listing import Listing
 from lamella.dnn.nodes import Pin
+from lamella.dnn.reshaping import Shapes, blame_shapes, fits, part_of
 from lamella.dnn.targets import Preferences
 from lamella.errors import InputError, ModelError
-from lamella.graph import Array, DeclaredShape, Input, Network, Origin, Output
+from lamella.graph import Array, DeclaredShape
 from lamella.runtime import Engine, compile
 
 _MOST_ENGINES = 4  # Each holds its own packed weights.
-
-Shapes = Mapping[int, DeclaredShape]  # By the input's number.
-
-
-class Feed(NamedTuple):
-    """An input in the model's own type and layout."""
-
-    array: Array
-    transposed: bool  # Whether it came as NCHW for a model that takes NHWC.
 
 
 class _Prepared(NamedTuple):
@@ -35,7 +25,7 @@ class _Prepared(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
-    """One forward pass. It holds all that it needs, so it may take place on another thread."""
+    """A forward pass on whatever the runner's input arrays hold when it is called."""
 
     engine: Engine
     inputs: dict[str, Array]
@@ -46,7 +36,11 @@ class Run:
         start = time.perf_counter_ns()
         outputs = self.engine.run(self.inputs)
         self.ticks = time.perf_counter_ns() - start
-        return list(map(_as_opencv, outputs.values(), self.transposed))
+        return list(map(as_blob, outputs.values(), self.transposed))
+
+    def detached(self) -> "Run":
+        """A pass on the inputs as they are now, which may take place on another thread."""
+        return Run(self.engine, {k: x.copy() for k, x in self.inputs.items()}, self.transposed)
 
 
 class Runner:
@@ -54,20 +48,30 @@ class Runner:
 
     Most scripts keep to one input size, so the first engine is made for exactly that. After a
     change of size, the sizes that changed or that the model leaves open stay open.
+
+    A loop over frames writes each into the same array, and repeats the same `Run`.
     """
 
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self.feeds: dict[int, Feed] = {}
+        self.ranks: dict[int, int] = {}  # Of the feeds.
         self.preferences = Preferences()
         self._engines: dict[tuple[Pin, ...], _Prepared] = {}
+        self._repeatable: tuple[tuple[Pin, ...], Run] | None = None
 
     @property
     def shapes(self) -> Shapes:
         return {port: feed.array.shape for port, feed in self.feeds.items()}
 
+    def feed(self, port: int, blob: Array, scale: float, mean: Sequence[float]) -> None:
+        old = self.feeds.get(port)
+        new = feed_of(self._listing, port, blob, scale, mean, spare=old)
+        if new is not old:
+            self.feeds[port], self.ranks[port], self._repeatable = new, new.array.ndim, None
+
     def forget_engines(self) -> None:
-        self._engines = {}
+        self._engines, self._repeatable = {}, None
 
     def prefer(self, **changes: Any) -> None:
         changed = dataclasses.replace(self.preferences, **changes)
@@ -77,6 +81,11 @@ class Runner:
 
     def prepare(self, pins: tuple[Pin, ...]) -> Run:
         """A run that gives these outputs, none of them twice."""
+        if self._repeatable is None or self._repeatable[0] != pins:
+            self._repeatable = pins, self._new_run(pins)
+        return self._repeatable[1]
+
+    def _new_run(self, pins: tuple[Pin, ...]) -> Run:
         prepared = self._engines.get(pins)
         if prepared is None or not all(map(self._fits, prepared.shapes.items())):
             prepared = self._compile(pins, prepared)
@@ -117,88 +126,6 @@ class Runner:
         return _Prepared(engine, {port: shapes[port] for port in names}, names)
 
 
-def part_of(listing: Listing, pins: Sequence[Pin], shapes: Shapes) -> Network:
-    """A network for these outputs and input shapes, which speaks of layers by OpenCV's names."""
-    network = reshaped(listing, shapes)
-    twins = {layer.id: layer for layer in network}
-    for edge in network.outputs:
-        network.remove(edge)
-    for pin in pins:
-        name = f"{pin.node.name}.{pin.port}" if pin.port else pin.node.name
-        edge = Output()
-        edge.name = name
-        network.add(edge, twins[pin.tensor.layer.id].outputs[pin.tensor.index])
-    network.remove_unused()
-    return network
-
-
-def reshaped(listing: Listing, shapes: Shapes) -> Network:
-    """A copy that declares these input shapes. OpenCV tries any, whatever a model declares."""
-    network = listing.network.copy()
-    twins = {layer.id: layer for layer in network}
-    for node in listing:
-        for layer in node.layers:
-            twins[layer.id].origins = (Origin(node.name, node.type),)
-    for port, edge in enumerate(listing.inputs()):
-        twin = twins[edge.id]
-        assert isinstance(twin, Input)
-        twin.shape = shapes.get(port, edge.shape)
-    return network
-
-
-def blame_shapes(listing: Listing, shapes: Shapes, error: ModelError) -> Exception:
-    """The error of a model that cannot be planned, or of the input that it was not made for."""
-    for port, shape in shapes.items():
-        edge = listing.inputs()[port]
-        if not fits(shape, edge.shape):
-            return InputError(
-                f"input {listing.input_names[port]!r} has the shape {list(shape)}, but the model "
-                f"was made for {edge.spec} and cannot adapt: {error}"
-            )
-    return error
-
-
-def fits(shape: DeclaredShape, declared: DeclaredShape | None) -> bool:
-    if declared is None or shape == declared:
-        return True
-    pairs = zip(shape, declared, strict=False)
-    return len(shape) == len(declared) and all(a == b or not isinstance(b, int) for a, b in pairs)
-
-
-def comes_channels_first(listing: Listing, port: int, shape: Sequence[int]) -> bool:
-    """OpenCV gives NCHW to TFLite's NHWC models. A blob that can only be NHWC is left as it is."""
-    declared = listing.inputs()[port].shape or ()
-    if not listing.entrance.channels_last or not len(shape) == len(declared) == 4:
-        return False
-    as_given, turned = tuple(shape[1:]), (*shape[2:], shape[1])
-    return fits(turned, declared[1:]) or not (
-        fits(as_given, declared[1:]) or shape[3] == declared[3] != shape[1]
-    )
-
-
-def feed_of(listing: Listing, port: int, blob: Array, scale: float, mean: Sequence[float]) -> Feed:
-    """A copy of a blob, with a mean for each channel subtracted and then scaled."""
-    edge, transposed = listing.inputs()[port], comes_channels_first(listing, port, blob.shape)
-    blob = blob.transpose(0, 2, 3, 1) if transposed else blob
-    if scale != 1 or any(mean):
-        axis = 3 if listing.entrance.channels_last and blob.ndim == 4 else 1
-        offsets = np.zeros(blob.shape[axis] if blob.ndim > 1 else 1, np.float32)
-        offsets[: len(mean)] = mean[: len(offsets)]
-        offsets[4:] = mean[0] if len(set(mean)) == 1 else 0
-        offsets = offsets.reshape(-1, *[1] * (blob.ndim - axis - 1))
-        blob = (blob.astype(np.float32) - offsets) * np.float32(scale)
-    if edge.shape is not None and len(edge.shape) < 2 and blob.size == max(blob.shape, default=1):
-        blob = blob.reshape(-1 if edge.shape or blob.size != 1 else ())  # From a column.
-    with np.errstate(all="ignore"):
-        array = blob.astype(edge.dtype or np.float32, order="C")
-    if array.dtype.kind in "iu" and array.dtype != blob.dtype and (array != blob).any():
-        raise InputError(
-            f"input {listing.input_names[port]!r} is {array.dtype}, but the blob has values that "
-            "are fractions or do not fit; convert it (for a quantised net, see getInputDetails)"
-        )
-    return Feed(array, transposed)
-
-
 def _opened(
     shape: tuple[int, ...], earlier: DeclaredShape | None, declared: DeclaredShape | None
 ) -> DeclaredShape:
@@ -210,15 +137,3 @@ def _opened(
         own if not isinstance(own, int) else size if size == old else None
         for size, old, own in zip(shape, earlier, declared, strict=True)
     )
-
-
-def _as_opencv(output: Any, transposed: bool) -> Array:
-    """OpenCV 4 has only float32 and bytes. Integers that float32 would change stay as they are."""
-    if not isinstance(output, np.ndarray):
-        raise InputError("the output is a sequence or absent; use lamella.compile for this model")
-    if output.dtype not in (np.float32, np.int8, np.uint8, object):
-        floats = output.astype(np.float32)
-        output = output if output.dtype.kind in "iu" and (floats != output).any() else floats
-    if transposed and output.ndim == 4:
-        return np.ascontiguousarray(output.transpose(0, 3, 1, 2))
-    return matrix(output)

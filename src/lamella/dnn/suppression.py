@@ -1,4 +1,4 @@
-"""The NMS functions."""
+"""The NMS functions, with OpenCV's signatures."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from lamella.dnn.conventions import Vector, number, numbers, reported, rows, vec
 from lamella.errors import InputError
 from lamella.graph import Array
 from lamella.images import boxes
+
+_Candidates = tuple[boxes.Overlap, Array]  # How the boxes overlap, and their scores.
 
 
 @reported
@@ -21,9 +23,7 @@ def NMSBoxes(
     top_k: int = 0,
 ) -> Vector:
     """The indices of the (x, y, width, height) boxes to keep, the best first."""
-    table = rows(bboxes, "bboxes", 4)
-    overlap, scores = boxes.upright_overlap(table), _one_each(scores, "scores", table)
-    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+    return _suppress(_upright(bboxes, scores), score_threshold, nms_threshold, eta, top_k)
 
 
 @reported
@@ -37,10 +37,8 @@ def NMSBoxesBatched(
     top_k: int = 0,
 ) -> Vector:
     """Like `NMSBoxes`, but a box suppresses only those of its own class."""
-    table = rows(bboxes, "bboxes", 4)
-    overlap = boxes.upright_overlap(table, _one_each(class_ids, "class_ids", table))
-    scores = _one_each(scores, "scores", table)
-    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+    candidates = _upright(bboxes, scores, numbers(class_ids, "class_ids", "a list of numbers"))
+    return _suppress(candidates, score_threshold, nms_threshold, eta, top_k)
 
 
 @reported
@@ -53,13 +51,7 @@ def NMSBoxesRotated(
     top_k: int = 0,
 ) -> Vector:
     """Like `NMSBoxes`, for boxes of ((centre x, centre y), (width, height), degrees)."""
-    try:
-        parts = [(x.center, x.size, x.angle) if hasattr(x, "angle") else x for x in bboxes]
-        table = rows([(*centre, *size, angle) for centre, size, angle in parts], "bboxes", 5)
-    except (TypeError, ValueError):
-        raise InputError("each of bboxes must be ((x, y), (width, height), degrees)") from None
-    overlap, scores = boxes.rotated_overlap(table), _one_each(scores, "scores", table)
-    return _suppress(overlap, scores, score_threshold, nms_threshold, eta, top_k)
+    return _suppress(_rotated(bboxes, scores), score_threshold, nms_threshold, eta, top_k)
 
 
 @reported
@@ -73,10 +65,11 @@ def softNMSBoxes(
     method: int = constants.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN,
 ) -> tuple[Vector, Vector]:
     """The lowered scores and the indices of the boxes to keep."""
-    table = rows(bboxes, "bboxes", 4)
+    candidates = _upright(bboxes, scores)
     _require_not_negative(score_threshold=score_threshold, nms_threshold=nms_threshold)
     linear = method == constants.SOFT_NMSMETHOD_SOFTNMS_LINEAR
-    if not linear and (method != constants.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN or not sigma > 0):
+    gaussian = method == constants.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN and number(sigma, "sigma") > 0
+    if not (linear or gaussian):
         raise InputError(
             f"the method is {method!r} and sigma {sigma!r}; choose SOFT_NMSMETHOD_SOFTNMS_LINEAR, "
             "or SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN with a sigma above zero"
@@ -87,19 +80,34 @@ def softNMSBoxes(
             return np.where(overlap > np.float32(nms_threshold), 1 - overlap, 1)
         return np.asarray(np.exp(-overlap * overlap / np.float32(sigma)))
 
-    overlap, scores = boxes.upright_overlap(table), _one_each(scores, "scores", table)
-    lowered, kept = boxes.suppress_softly(overlap, scores, score_threshold, penalty, top_k or None)
+    lowered, kept = boxes.suppress_softly(*candidates, score_threshold, penalty, _limit(top_k))
     return vector(lowered), vector(kept)
 
 
-def _suppress(
-    overlap: boxes.Overlap, scores: Array, least: float, most: float, eta: float, top_k: int
-) -> Vector:
+def _suppress(candidates: _Candidates, least: float, most: float, eta: float, top_k: int) -> Vector:
     _require_not_negative(score_threshold=least, nms_threshold=most)
     if not number(eta, "eta") > 0:
         raise InputError(f"eta must be above zero, but is {eta}")
-    candidates = int(top_k) if number(top_k, "top_k") > 0 else None
-    return vector(boxes.suppress(overlap, scores, least, most, decay=eta, candidates=candidates))
+    return vector(boxes.suppress(*candidates, least, most, decay=eta, candidates=_limit(top_k)))
+
+
+def _upright(bboxes: Any, scores: Any, classes: Array | None = None) -> _Candidates:
+    table = rows(bboxes, "bboxes", 4)
+    classes = None if classes is None else _one_each(classes, "class_ids", table)
+    return boxes.upright_overlap(table, classes), _one_each(scores, "scores", table)
+
+
+def _rotated(bboxes: Any, scores: Any) -> _Candidates:
+    try:
+        parts = [(x.center, x.size, x.angle) if hasattr(x, "angle") else x for x in bboxes]
+        table = rows([(*centre, *size, angle) for centre, size, angle in parts], "bboxes", 5)
+    except (TypeError, ValueError):
+        raise InputError("each of bboxes must be ((x, y), (width, height), degrees)") from None
+    return boxes.rotated_overlap(table), _one_each(scores, "scores", table)
+
+
+def _limit(top_k: int) -> int | None:
+    return int(top_k) if number(top_k, "top_k") > 0 else None
 
 
 def _one_each(values: Any, name: str, table: Array) -> Array:
