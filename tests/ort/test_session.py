@@ -13,6 +13,8 @@ from lamella import ort
 from tests.support.agreement import assert_same, parse
 
 X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
+# Freeing a session of onnxruntime holds the GIL and joins its threads, which a callback may be on.
+SESSIONS = []
 
 
 @pytest.fixture
@@ -76,6 +78,7 @@ def runs_in_the_background(library, model):
     options, answers = library.SessionOptions(), queue.Queue()
     options.intra_op_num_threads = 2
     session = library.InferenceSession(model, options)
+    SESSIONS.append(session)
     session.run_async(["kept"], {"x": X}, lambda *answer: answers.put(answer), "mine")
     outputs, data, problem = answers.get(timeout=120)
     assert (data, problem) == ("mine", "")
@@ -148,3 +151,9 @@ def test_mistakes_are_named(model):
     answers = queue.Queue()
     session.run_async(None, {}, lambda *answer: answers.put(answer), None)
     assert "'x' is missing" in answers.get(timeout=120)[2]
+
+
+@pytest.mark.parametrize("options", [["CPUExecutionProvider"], onnxruntime.SessionOptions()])
+def test_options_of_another_kind_are_named(model, options):
+    with pytest.raises(lamella.InputError, match="ort's SessionOptions"):
+        ort.InferenceSession(model, options)

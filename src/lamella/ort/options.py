@@ -1,0 +1,96 @@
+"""The settings of a session and of a run, most of which Lamella has no use for."""
+
+import os
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from lamella.errors import InputError, UnsupportedError
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """The first three act. The rest tune parts of onnxruntime that Lamella does not have."""
+
+    intra_op_num_threads: int = 0
+    graph_optimization_level: int = GraphOptimizationLevel.ORT_ENABLE_ALL
+    optimized_model_filepath: str | os.PathLike[str] = ""
+    inter_op_num_threads: int = 0
+    execution_mode: int = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: int = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InputError(f"the options have no entry {key!r}; they have {list(self._entries)}")
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
+        self._sizes[dim_name] = dim_value
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise UnsupportedError(
+            f"Lamella cannot load the operators in {path}; define them with lamella.register_layer"
+        )
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """A run that starts with `terminate` set is refused. The rest have no effect."""
+
+    terminate: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str | None:
+        return self._entries.get(key)
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Nothing to do: Lamella keeps no log."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """Nothing to do: Lamella keeps no log."""
+
+
+def disable_telemetry_events() -> None:
+    """Nothing to do: Lamella sends nothing."""

@@ -1,0 +1,170 @@
+"""`InferenceSession`: onnxruntime's methods, over an engine."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lamella import formats, runtime
+from lamella.errors import InputError
+from lamella.graph import Network
+from lamella.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from lamella.ort.providers import Providers, backends_of, usable_providers
+from lamella.ort.values import IOBinding, NodeArg, OrtValue, node_arg
+
+
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A compiled model. `engine` is the `lamella.Engine` behind it."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes | Network,
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: object = None,
+        **ignored: object,
+    ) -> None:
+        if not isinstance(sess_options, SessionOptions | None):
+            raise InputError(
+                f"the second argument is {sess_options!r:.80}; give lamella.ort's SessionOptions, "
+                "and the providers as providers=[...]"
+            )
+        self._source, self._options = path_or_bytes, sess_options or SessionOptions()
+        if self._options.enable_profiling:
+            warnings.warn("enable_profiling has no effect; use `lamella profile`", stacklevel=2)
+        self.set_providers(providers)
+
+    def set_providers(self, providers: Providers = None, provider_options: object = None) -> None:
+        """Compile for these providers. One that is missing is passed over, with a warning."""
+        usable, options = usable_providers(providers), self._options
+        source, shapes = self._source, None
+        if options._sizes or options.optimized_model_filepath:
+            source = source if isinstance(source, Network) else formats.load(source)
+            shapes = _shapes_with(source, options._sizes)
+            if options.optimized_model_filepath:
+                formats.save(source, options.optimized_model_filepath)
+        self.engine = runtime.compile(
+            source,
+            backends=backends_of(usable),
+            threads=options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
+            fusion=int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            shapes=shapes,
+        )
+        self._providers = usable
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The outputs of these names, or all of them."""
+        if run_options is not None and run_options.terminate:
+            raise InputError("the run's options have `terminate` set; clear it to run")
+        if isinstance(input_feed, Mapping) and OrtValue in map(type, input_feed.values()):
+            input_feed = {k: v.numpy() if type(v) is OrtValue else v for k, v in input_feed.items()}
+        outputs = self.engine.run(input_feed)
+        if not output_names:
+            return list(outputs.values())
+        try:
+            return [outputs[name] for name in output_names]
+        except (KeyError, TypeError):
+            raise InputError(
+                f"cannot return {output_names!r}; give a list of names from {list(outputs)}"
+            ) from None
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run on another thread, which calls `callback(outputs, user_data, error_message)`."""
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, input_feed, run_options), ""
+            except Exception as error:  # The caller would otherwise wait for ever.
+                outputs, problem = [], str(error) or repr(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work).start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not iobinding._outputs:
+            raise InputError("no output is bound; call bind_output with each name that you want")
+        arrays = self.run(list(iobinding._outputs), iobinding._inputs, run_options)
+        pairs = list(zip(iobinding._outputs.values(), arrays, strict=True))
+        for bound, array in pairs:
+            if bound is not None:
+                bound.update_inplace(array)
+        iobinding._results = [bound or OrtValue(array) for bound, array in pairs]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self.engine.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self.engine.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """There are none, since weights are packed when the model is compiled."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        notes = self.engine.metadata
+        return ModelMetadata(
+            producer_name=notes.producer,
+            graph_name=notes.name,
+            graph_description=notes.graph_description,
+            domain=notes.domain,
+            description=notes.description,
+            version=notes.version,
+            custom_metadata_map=notes.properties,
+        )
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self._providers}
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def disable_fallback(self) -> None:
+        """Nothing to do: a run that fails is never tried again on another provider."""
+
+
+def _shapes_with(network: Network, sizes: Mapping[str, int]) -> dict[str, list[int | str | None]]:
+    """The inputs' shapes, with these values for their named sizes."""
+    return {
+        edge.name: [sizes.get(x, x) if isinstance(x, str) else x for x in edge.shape]
+        for edge in network.inputs
+        if edge.shape
+    }
