@@ -100,3 +100,10 @@ def test_bad_files(content, message):
 def test_missing_file(tmp_path):
     with pytest.raises(InputError, match=r"absent\.png.*No such file"):
         read_image(tmp_path / "absent.png")
+
+
+def test_the_bytes_of_a_file(tmp_path):
+    Image.new("RGB", (3, 2), (1, 2, 3)).save(tmp_path / "a.png")
+    assert read_image((tmp_path / "a.png").read_bytes()).getpixel((2, 1)) == (1, 2, 3)
+    with pytest.raises(InputError, match=r"^cannot read the bytes as a picture"):
+        read_image(b"no picture")

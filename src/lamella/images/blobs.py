@@ -52,13 +52,12 @@ class BlobRecipe:
         if self.swap_red_and_blue and channels >= 3:
             order[:3] = 2, 1, 0
         dtype = np.dtype(np.uint8 if self.as_bytes else np.float32)
-        first = self.layout == Layout.NCHW
-        blob = np.empty(
-            (len(pictures), *((channels, *size) if first else (*size, channels))), dtype
-        )
-        for picture, planes in zip(
-            pictures, blob if first else blob.transpose(0, 3, 1, 2), strict=True
-        ):
+        if self.layout == Layout.NCHW:
+            blob = planar = np.empty((len(pictures), channels, *size), dtype)
+        else:
+            blob = np.empty((len(pictures), *size, channels), dtype)
+            planar = blob.transpose(0, 3, 1, 2)
+        for picture, planes in zip(pictures, planar, strict=True):
             framed = self._framed(picture, size)
             framed = _saturated(framed, dtype) if self.as_bytes else framed
             for plane, source, offset, factor in zip(planes, order, mean, scale, strict=True):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -56,11 +57,24 @@ class Preparation:
     def __post_init__(self) -> None:
         if self.fit not in list(Fit):
             raise InputError(f"there is no fit {self.fit!r}; choose from {', '.join(Fit)}")
-        if self.size is not None and (len(self.size) != 2 or min(self.size) < 1):
+        for name in ("size", "scale", "mean", "deviation"):
+            value = getattr(self, name)
+            if value is not None and not all(
+                isinstance(x, Real) for x in np.array(value, "O").flat
+            ):
+                raise InputError(f"the {name} must be given in numbers, not as {value!r:.80}")
+        if not isinstance(self.scale, Real | None):
+            raise InputError(f"the scale must be one number, not {self.scale}")
+        if self.size is not None and (np.shape(self.size) != (2,) or min(self.size) < 1):
             raise InputError(f"the size must be a height and a width from 1 up, not {self.size}")
 
     def apply(self, image: Image, spec: TensorSpec) -> Array:
         """The picture as a batch of one, in the input's size, layout and element type."""
+        if not hasattr(image, "mode"):
+            raise InputError(
+                f"expected a Pillow image, but got {type(image).__name__}; "
+                "use lamella.images.read_image for a file, or PIL.Image.fromarray for an array"
+            )
         form = _form_of(spec if self.size else replace(spec, shape=spec.likely_shape))
         levels = _levels(self._resized(plain_colours(image), form, spec), form.channels)
         scale, mean, deviation = self.normalisation(spec)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 from typing import IO, TYPE_CHECKING
@@ -14,10 +15,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image:
-    """Decode a picture and turn it upright. Messages call it `name`, or else by its path."""
+def read_image(
+    source: str | os.PathLike[str] | bytes | IO[bytes], name: str | None = None
+) -> Image:
+    """Decode a picture's file or bytes, and turn it upright. Messages call it `name`, if given."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    if isinstance(source, bytes):
+        source, name = io.BytesIO(source), name or "the bytes"
     name = name or str(source)
     try:
         with warnings.catch_warnings():
