@@ -113,3 +113,19 @@ def test_json_has_no_infinity():
     network.add_output("y", network.add(lamella.layers.Activation("elu", alpha=np.inf), x))
     text = json.dumps(lamella.inspect(network, backends=["reference"]).to_dict(), allow_nan=False)
     assert json.loads(text)["layers"][0]["parameters"]["alpha"] == "inf"
+
+
+def test_inputs_and_shapes_in_the_forms_that_an_engine_takes():
+    graph = "(float[n, m] x) => (float[n, m] y) { y = Relu(x) }"
+    assert inspect(graph, None, {"x": [[1.0, 2.0, 3.0]] * 2}).outputs[0].shape == (2, 3)
+    assert inspect(graph, shapes={"x": np.array([4, 5])}).outputs[0].shape == (4, 5)
+    with pytest.raises(lamella.InputError, match="input 'x' is no array"):
+        inspect(graph, None, {"x": [[1.0], [2.0, 3.0]]})
+
+
+def test_an_engine_is_too_late_to_inspect():
+    engine = lamella.compile(
+        parse("(float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString()
+    )
+    with pytest.raises(lamella.InputError, match="compiled already"):
+        lamella.inspect(engine)

@@ -31,7 +31,7 @@ def test_sizes(lamella, arguments, shapes):
         ("colours.onnx --shape 1x4x8x8", "'image'"),
         ("colours.onnx --shape depth=3", "fits nothing"),
         ("colours.onnx --shape 999999999x3x999999999x999999999", "too large"),
-        ("colours.onnx green.png --shape 1x3x8x8", "both a file and a --shape"),
+        ("colours.onnx green.png --shape 1x3x8x8", "both a value and a shape"),
         ("colours.onnx green.png blue.png", "one set of inputs"),
         ("subtract.onnx --shape 2x2", "fits nothing"),
     ],

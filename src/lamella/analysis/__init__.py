@@ -1,7 +1,6 @@
 """Seeing inside a model: inspecting, drawing, profiling and comparing."""
 
 from lamella.analysis.comparison import compare
-from lamella.analysis.counting import Counts
 from lamella.analysis.differences import Comparison, Difference
 from lamella.analysis.drawing import Drawing, draw
 from lamella.analysis.inspection import Inspection, inspect
@@ -10,7 +9,6 @@ from lamella.analysis.summaries import LayerSummary, TensorSummary
 
 __all__ = [
     "Comparison",
-    "Counts",
     "Difference",
     "Drawing",
     "Inspection",

@@ -5,37 +5,26 @@ from one step to another are watched. The reference then recomputes each of them
 own earlier ones. Rounding therefore never adds up, and a fault shows in its own step alone.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from lamella.analysis.differences import Comparison, Difference
-from lamella.analysis.distance import distance, jumps, least_tolerance, miscoding
+from lamella.analysis.distance import distance
 from lamella.analysis.samples import Shapes, made_up_inputs
-from lamella.analysis.subject import Source, network_of, step_of_each_layer
-from lamella.backends import Step
+from lamella.analysis.subject import network_of
+from lamella.analysis.trial import Trial
 from lamella.errors import InputError
 from lamella.graph import (
-    ControlFlow,
-    Input,
-    Network,
     OutputSlot,
-    TensorDescription,
-    evaluate,
-    is_terminal,
 )
-from lamella.layers import Identity, Quantize
 from lamella.runtime import compile
-from lamella.runtime.inputs import check_inputs
+from lamella.runtime.compiler import Source
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
-_WINOGRAD_GAIN = 3  # Its transforms magnify the rounding of weights to halves.
-_ROUNDINGS = {"fp32": 2**-22, "fp16": 2**-11, "bf16": 2**-8}  # Of each stored element.
 _LUCK = 8  # How many times further one sound run may end from the reference than another.
 
 
@@ -60,7 +49,7 @@ def compare(
     results = engine.run(inputs)
     if tolerance is None:
         tolerance = _TOLERANCES[options.get("precision", "fp32")]
-    trial = _Trial(network, list(results), inputs, engine.steps, tolerance, options)
+    trial = Trial(network, list(results), inputs, engine.steps, tolerance, options)
 
     watched = trial.boundaries()
     layers, observed = trial.differences(watched)
@@ -93,192 +82,3 @@ def compare(
 
 def _departure(differences: Mapping[OutputSlot, Difference]) -> OutputSlot | None:
     return next((slot for slot, difference in differences.items() if difference.departs), None)
-
-
-class _Trial:
-    """One network on one set of inputs."""
-
-    def __init__(
-        self,
-        network: Network,
-        outputs: Sequence[str],
-        inputs: Mapping[str, Any],
-        steps: Sequence[Step],
-        tolerance: float,
-        options: Mapping[str, Any],
-    ) -> None:
-        self.network, self.inputs, self.options = network.copy(), inputs, options
-        self.steps, self.step_of, self.tolerance = steps, step_of_each_layer(steps), tolerance
-        tensors = self.network.tensors()
-        self.outputs = {name: tensors[name] for name in outputs}
-        _return_only(self.network, self.outputs.values())
-        self.slots = [slot for layer in self.network.ordered() for slot in layer.outputs]
-        self.expected: dict[OutputSlot, Any] = {}  # The outputs.
-        self.least: dict[OutputSlot, float] = {}  # What each tensor's own rounding may come to.
-        self.varying: set[OutputSlot] = set()
-        self.brinks: set[OutputSlot] = set()  # Floats whose rounding can tip a Floor or its like.
-        for slot in self.slots:
-            if isinstance(slot.layer, Input) or self.varying.intersection(slot.layer.sources):
-                self.varying.add(slot)
-
-        def record(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
-            self.least[slot] = least_tolerance(slot.layer, value)
-            real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-            if real and slot in self.varying and any(jumps(x.layer) for x in slot.readers):
-                self.brinks.add(slot)
-            if slot in self.outputs.values():
-                self.expected[slot] = value
-            return value
-
-        self._evaluate(self.slots, record)
-
-    def boundaries(self) -> set[OutputSlot]:
-        """The outputs, and the tensors that one step writes and another reads."""
-        numbers: defaultdict[str, set[int]] = defaultdict(set)
-        for number, step in enumerate(self.steps):
-            for name in step.layers:
-                numbers[name].add(number)
-        # For each tensor, the steps of each layer that reads it, directly or through mere views.
-        readers: dict[OutputSlot, set[frozenset[int]]] = {}
-        found = set(self.outputs.values())
-        for slot in reversed(self.slots):
-            readers[slot] = set()
-            for layer in (reader.layer for reader in slot.readers):
-                if own := numbers[layer.origins[0].name]:
-                    readers[slot].add(frozenset(own))
-                else:
-                    readers[slot].update(*(readers[later] for later in layer.outputs))
-            own = numbers[slot.layer.origins[0].name]
-            leaves = own and slot in self.varying and any(map(own.isdisjoint, readers[slot]))
-            drawn = not slot.layer.deterministic and not is_terminal(slot.layer)
-            if leaves or drawn or isinstance(slot.layer, ControlFlow):
-                found.add(slot)
-        return found
-
-    def codes(self) -> set[OutputSlot]:
-        return {slot for slot in self.varying if isinstance(slot.layer, Quantize)}
-
-    def differences(
-        self, watched: Collection[OutputSlot]
-    ) -> tuple[dict[OutputSlot, Difference], dict[OutputSlot, Any]]:
-        """Each watched tensor's own error, in the order of the network, and the engine's values."""
-        order = [slot for slot in self.slots if slot in watched]
-        network, twins = self._copy()
-        _return_only(network, [twins[slot] for slot in order])
-        engine = compile(network, **{k: v for k, v in self.options.items() if k != "outputs"})
-        observed = dict(zip(order, engine.run(self.inputs).values(), strict=True))
-        inherited = self._inherited_tolerances(watched)
-        found: dict[OutputSlot, Difference] = {}
-
-        def substitute(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
-            errors = miscoding(slot.layer, inputs, observed[slot], value)
-            least = max(inherited[slot], 0 if errors else self.least.get(slot, 0))
-            found[slot] = self._judged(slot, errors or distance(observed[slot], value), least)
-            # Later layers could not take a tensor of the wrong form, unless chance decides it.
-            misshapen = getattr(value, "shape", None) != getattr(observed[slot], "shape", None)
-            return value if misshapen and found[slot].departs else observed[slot]
-
-        self._evaluate(order, substitute)
-        return {slot: found[slot] for slot in order if slot in found}, observed
-
-    def narrowed(
-        self, slot: OutputSlot, difference: Difference, watched: set[OutputSlot]
-    ) -> Difference:
-        """The layer of a faulty step that fails on its own too, or else the step's first."""
-        inner, pending = set[OutputSlot](), list(slot.layer.sources)
-        while pending:
-            source = pending.pop()
-            if source in self.varying and source not in watched and source not in inner:
-                inner.add(source)
-                pending += source.layer.sources
-        inner = {source for source in inner if not is_terminal(source.layer)}
-        if not inner:
-            return difference
-        apart, _ = self.differences(watched | inner)
-        culprit = next((x for s, x in apart.items() if x.departs and s in (*inner, slot)), None)
-        if culprit is not None:
-            return replace(culprit, step=culprit.step or difference.step)
-        members = difference.step.layers if difference.step else ()
-        origins = (s.layer.origins[0] for s in self.slots if s in inner)
-        head = next((origin for origin in origins if origin.name in members), None)
-        return replace(difference, layer=head.name, type=head.type) if head else difference
-
-    def sensitivity(self, output: OutputSlot, sound: Any, watched: set[OutputSlot]) -> float:
-        """How far rounding alone moves an output: in a sound run, or in a shaken reference."""
-        random, errors = np.random.default_rng(0), [distance(sound, self.expected[output])[0]]
-        rounding = _ROUNDINGS[self.options.get("precision", "fp32")]
-
-        def shake(slot: OutputSlot, value: Any, inputs: Sequence[Any]) -> Any:
-            if slot is output:
-                errors.append(distance(value, self.expected[output])[0])
-            if not isinstance(value, np.ndarray) or value.dtype != np.float32:
-                return value
-            # A mask stays as it is, or it could become infinite.
-            factors = 1 + random.uniform(-rounding, rounding, value.shape) * (abs(value) < 1e30)
-            return np.asarray(value * factors, np.float32)
-
-        self._evaluate([slot for slot in self.slots if slot in watched], shake)
-        return max(errors)
-
-    def whole_difference(self, slot: OutputSlot, value: Any) -> Difference:
-        """The error of an output after a whole run, which all rounding before it adds to."""
-        least = max(self._inherited_tolerances(())[slot], self.least.get(slot, 0))
-        return self._judged(slot, distance(value, self.expected[slot]), least)
-
-    def _judged(self, slot: OutputSlot, errors: tuple[float, float], least: float) -> Difference:
-        name, type_name = slot.layer.origins[0]
-        step, tolerance = self.step_of.get(name), max(self.tolerance, least)
-        if step and step.kernel.startswith("winograd") and self.options.get("precision") == "fp16":
-            tolerance *= _WINOGRAD_GAIN
-        return Difference(name, type_name, slot.name, step, *errors, tolerance)
-
-    def _inherited_tolerances(self, watched: Collection[OutputSlot]) -> dict[OutputSlot, float]:
-        """A coarse tensor that is not watched passes its rounding on to its readers."""
-        found: dict[OutputSlot, float] = {}
-        for slot in self.slots:
-            unseen = (s for s in slot.layer.sources if s not in watched and s in self.varying)
-            found[slot] = max((max(found[s], self.least.get(s, 0)) for s in unseen), default=0)
-        return found
-
-    def _copy(self) -> tuple[Network, dict[OutputSlot, OutputSlot]]:
-        network = self.network.copy()
-        pairs = zip(self.network.layers, network.layers, strict=True)
-        return network, {a: b for x, y in pairs for a, b in zip(x.outputs, y.outputs, strict=True)}
-
-    def _evaluate(
-        self, slots: Collection[OutputSlot], watch: Callable[[OutputSlot, Any, Sequence[Any]], Any]
-    ) -> None:
-        """Run the reference, with what `watch` returns in place of each of these tensors.
-
-        It is given the tensor, its value and, for a Quantize, the values that the layer read.
-        """
-        network, twins = self._copy()
-        for slot in slots:
-            twin = twins[slot]
-            readers = twin.readers
-            sources = twin.layer.sources if isinstance(twin.layer, Quantize) else ()
-            probe = network.add(_Probe(partial(watch, slot)), twin, *sources)
-            for reader in readers:
-                reader.connect(probe.outputs[0])
-        evaluate(network, check_inputs([edge.spec for edge in network.inputs], self.inputs))
-
-
-class _Probe(Identity):
-    arity = (1, 4)
-
-    def __init__(self, watch: Callable[[Any, Sequence[Any]], Any]) -> None:
-        self._watch = watch
-
-    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        return super().describe(inputs[:1])
-
-    def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return [self._watch(inputs[0], inputs[1:])]
-
-
-def _return_only(network: Network, slots: Collection[OutputSlot]) -> None:
-    for output in network.outputs:
-        network.remove(output)
-    for number, slot in enumerate(slots):
-        network.add_output(f"watched {number}", slot)
-    network.remove_unused()

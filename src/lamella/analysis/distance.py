@@ -10,7 +10,7 @@ from lamella.formula.operations import kind_of
 from lamella.graph import Array, Layer
 from lamella.layers import ArgExtreme, Cast, Dequantize, Elementwise, FakeQuantization, Quantize
 
-_MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
+MASKED = 1e30  # Attention masks hold the lowest float, which says nothing of a tensor's scale.
 _ONE_LEVEL = 2e-2  # A tie may round either way, and a tensor may use only part of its 8 bits.
 _NARROW = {"float16": 2**-7, "bfloat16": 2**-4}  # Eight times the epsilon.
 _NARROWER = 0.25
@@ -42,7 +42,7 @@ def distance(value: Any, expected: Any) -> tuple[float, float]:
         largest = max(float(gaps.max()), 1)
         levels = value.dtype.kind != "b" and value.dtype.itemsize <= 2
         return largest / (255 if levels else 1), largest
-    scale = sizes[sizes < _MASKED].max(initial=0) or 1
+    scale = sizes[sizes < MASKED].max(initial=0) or 1
     return float((gaps / np.maximum(sizes[unequal], scale)).max()), float(gaps.max())
 
 

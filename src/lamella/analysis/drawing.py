@@ -11,10 +11,10 @@ from typing import Any
 from lamella.analysis.diagram import Arrow, Box, Line, Style, dot_text
 from lamella.analysis.inspection import Inspection, inspect
 from lamella.analysis.samples import Shapes
-from lamella.analysis.subject import Source
 from lamella.analysis.summaries import LayerSummary, TensorSummary
 from lamella.analysis.svg import svg_text
 from lamella.files import check_destination, write_text
+from lamella.runtime.compiler import Source
 from lamella.text import plain
 
 SUFFIXES = (".svg", ".dot", ".gv")

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lamella.analysis.counting import Counts, weights_of
-from lamella.analysis.samples import OpenSizeError, Shapes, made_up_inputs, settle_shapes
-from lamella.analysis.subject import Source, network_of, step_of_each_layer
+from lamella.analysis.samples import OpenSizeError, Shapes, made_up_inputs, settle_shapes, shapes_of
+from lamella.analysis.subject import network_of, step_of_each_layer
 from lamella.analysis.summaries import LayerSummary, TensorSummary, summarise_layers
 from lamella.backends import Step, StepTime
 from lamella.errors import InputError, UnsupportedError
 from lamella.runtime import compile
+from lamella.runtime.compiler import Source
 from lamella.text import suggestion
 
 
@@ -89,7 +88,7 @@ def inspect(
     except OpenSizeError as error:
         settled = None
         notes.append(f"shapes and costs are not known: {error}")
-    given = {name: x.shape for name, x in (inputs or {}).items() if isinstance(x, np.ndarray)}
+    given = shapes_of(specs, inputs or {})
     counts = Counts(network, None if settled is None else settled | given)
     plan = _plan(source, inputs, settled, options)
     layers = summarise_layers(network, counts, step_of_each_layer(plan.steps))

@@ -4,15 +4,16 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from statistics import median
 from typing import Any
 
 from lamella.analysis.report import html_report
-from lamella.analysis.samples import Shapes, made_up_inputs
-from lamella.analysis.subject import Source
+from lamella.analysis.samples import Shapes, made_up_inputs, shapes_of
 from lamella.errors import InputError
 from lamella.files import write_text
 from lamella.runtime import Engine, compile
+from lamella.runtime.compiler import Source
 
 _ON_THE_PROCESSOR = ("cpu", "reference")
 
@@ -100,7 +101,7 @@ def profile(
 
     Inputs that are left out are made up, in the given `shapes`.
     """
-    if not isinstance(runs, int) or runs < 1:
+    if not isinstance(runs, Integral) or runs < 1:
         raise InputError(f"runs is {runs!r}; give a whole number from 1 up")
     if isinstance(source, Engine) and options:
         raise InputError(f"an engine is compiled already; pass {min(options)!r} to compile instead")
@@ -118,7 +119,7 @@ def profile(
         of_peak = rate / peak if peak and step.backend in _ON_THE_PROCESSOR else None
         measures = seconds, seconds / (total or 1), int(entry.operations), rate, of_peak
         steps.append(StepProfile(step.backend, step.kernel, step.layers, *measures))
-    sizes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
+    sizes = shapes_of(engine.inputs, inputs)
     return Profile(tuple(steps), sizes, len(samples), engine.threads, peak)
 
 

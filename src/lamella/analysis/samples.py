@@ -30,8 +30,8 @@ def settle_shapes(
         raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
     shapes, sizes = _shapes_and_sizes(specs, wanted or {})
     if both := shapes.keys() & given.keys():
-        raise InputError(f"input {min(both)!r} has both a file and a --shape; give only one")
-    known = shapes | {name: getattr(value, "shape", ()) for name, value in given.items()}
+        raise InputError(f"input {min(both)!r} has both a value and a shape; give only one")
+    known = shapes | shapes_of(specs, given)
     for spec in specs:
         for axis, size in zip(spec.shape or (), known.get(spec.name, ()), strict=False):
             if isinstance(axis, str):
@@ -41,6 +41,18 @@ def settle_shapes(
         for spec in specs
         if spec.name in shapes or not (spec.optional or spec.name in given)
     }
+
+
+def shapes_of(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the tensors among these inputs, which may be anything that `run` takes."""
+    shapes = {}
+    for spec in specs:
+        if spec.kind == Kind.TENSOR and given.get(spec.name) is not None:
+            try:
+                shapes[spec.name] = tuple(np.shape(given[spec.name]))
+            except ValueError as error:
+                raise InputError(f"input {spec.name!r} is no array: {error}") from None
+    return shapes
 
 
 def made_up_inputs(
@@ -71,7 +83,8 @@ def _shapes_and_sizes(
         raise InputError(f"shapes must be a dict from the inputs {inputs} to their shapes")
     shapes, sizes = {}, {}
     for name, value in wanted.items():
-        parts = value if isinstance(value, Sequence) else [value]
+        listed = value.tolist() if isinstance(value, np.ndarray) else value
+        parts = listed if isinstance(listed, Sequence) else [listed]
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in parts):
             raise InputError(f"the shape of {name!r} is {value!r}; use whole numbers from 0 up")
         numbers = tuple(map(int, parts))

@@ -1,18 +1,20 @@
 """The model that is being looked at, and which step runs each of its layers."""
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from lamella.backends import Step
+from lamella.errors import InputError
 from lamella.formats import load
 from lamella.graph import Network
-
-Source: TypeAlias = str | os.PathLike[str] | bytes | Network
+from lamella.runtime import Engine
+from lamella.runtime.compiler import Source
 
 
 def network_of(source: Source, options: Mapping[str, Any]) -> Network:
     """The network that `compile(source, **options)` would read."""
+    if isinstance(source, Engine):
+        raise InputError("an engine is compiled already; pass the file or the Network that made it")
     return source if isinstance(source, Network) else load(source, limits=options.get("limits"))
 
 

@@ -50,15 +50,14 @@ class TensorSummary:
         stated = spec or (slot.layer.spec if isinstance(slot.layer, Input) else None)
         form = known if known is not None and known.kind == Kind.TENSOR else stated
         dtype, shape = (None, None) if form is None else (form.dtype, form.shape)
+        sizes = tuple(x if isinstance(x, str | None) else int(x) for x in shape or ())
         return TensorSummary(
-            spec.name if spec else slot.name,
-            None if dtype is None else str(dtype),
-            None
-            if shape is None
-            else tuple(x if isinstance(x, str | None) else int(x) for x in shape),
-            None if is_terminal(slot.layer) else slot.layer.origins[0].name,
-            slot.name,
-            None if spec is None else str(spec),
+            name=spec.name if spec else slot.name,
+            dtype=None if dtype is None else str(dtype),
+            shape=None if shape is None else sizes,
+            layer=None if is_terminal(slot.layer) else slot.layer.origins[0].name,
+            source=slot.name,
+            declared=None if spec is None else str(spec),
         )
 
     def __str__(self) -> str:

@@ -1,30 +1,26 @@
 """A model over many files: what is left to do, who does it, and where the results go."""
 
 import contextlib
-import hashlib
 import importlib.util
 import os
-import re
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from lamella.analysis.subject import Source, network_of
+from lamella.analysis.subject import network_of
 from lamella.backends.seam import Progress
 from lamella.batch.items import Items
 from lamella.batch.local import run_here
 from lamella.batch.results import Item, Results
+from lamella.batch.settings import settings_of
 from lamella.batch.work import Outcome
 from lamella.errors import BackendError, InputError
-from lamella.graph import Constant, Network
-from lamella.graph.terminals import digest_of
 from lamella.host import usable_cores
 from lamella.images import Preparation
 from lamella.runtime import compile
+from lamella.runtime.compiler import Source
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -68,15 +64,7 @@ def run(
     network = network_of(source, options)
     if len(network.inputs) == 1:
         preparation.check(network.inputs[0].spec)
-    settings = {
-        "model": _digest(network),
-        "precision": options.get("precision", "fp32"),
-        "choice of outputs": options.get("outputs"),
-        "preparation of pictures": {
-            k: np.ravel(v).tolist() for k, v in asdict(preparation).items()
-        },
-    }
-    results = Results(folder, files.root, settings)
+    results = Results(folder, files.root, settings_of(network, preparation, options))
     results.check()
     tally = _Tally(results, total, progress, on_failure)
     if scheduler is None:
@@ -156,26 +144,3 @@ class _Tally:
     def _report(self) -> None:
         done = self.summary.computed + self.summary.skipped + self.summary.failed
         self.progress("files", done, max(self.total, done))
-
-
-def _digest(network: Network) -> str:
-    """A hash of the layers and their weights, whichever files they came from."""
-
-    def spelt(value: Any) -> object:
-        if isinstance(value, Network):
-            return _digest(value)
-        if isinstance(value, np.ndarray):
-            return digest_of(value)
-        if isinstance(value, list | tuple):
-            return list(map(spelt, value))
-        # The text of a function or of a user's object has an address, which differs in every run.
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-    parts = [
-        x.digest
-        if isinstance(x, Constant)
-        else (x.type, [s.name for s in x.sources], spelt(list(x.attributes.items())))
-        for x in network
-    ]
-    text = ascii((parts, [output.name for output in network.outputs]))
-    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,6 +1,5 @@
 """From one file's bytes to its outputs. It is the same in this process and on a cluster."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -39,7 +38,7 @@ def decode(
         )
     (spec,) = needed
     if arrays is None:
-        return {spec.name: preparation.apply(read_image(io.BytesIO(content), str(path)), spec)}
+        return {spec.name: preparation.apply(read_image(content, str(path)), spec)}
     return {spec.name: _batched(arrays, spec)}
 
 
