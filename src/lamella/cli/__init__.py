@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from lamella.cli.display import note
+from lamella.cli.groups import flattened
 from lamella.errors import LamellaError
 
 # Each is the function of that name in the module of that name, which is imported only to run it.
@@ -56,7 +57,7 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     asked = next((word for word in arguments if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():
         module = importlib.import_module(f"lamella.cli.{name}") if name == asked else None
-        function = getattr(module, name) if module else lambda: None
+        function = flattened(getattr(module, name)) if module else lambda: None
         application.command(name, short_help=summary)(function)
     return application
 

@@ -11,7 +11,6 @@ import lamella
 from lamella.cli import options
 from lamella.cli.display import note, print_json, progress_display
 from lamella.cli.options import option
-from lamella.images import Fit
 from lamella.text import counted, duration, plain
 
 
@@ -21,23 +20,14 @@ def batch(
         list[str], typer.Argument(help="Folders, patterns such as 'photos/**/*.jpg', or files.")
     ],
     out: Annotated[Path, option("FOLDER", "Gets a .npz file for each input.", "--out", "-o")],
+    pictures: options.Pictures,
+    compiling: options.Compiling,
     scheduler: Annotated[
         str | None, option("ADDRESS", "Run on the Dask cluster that has this scheduler.")
     ] = None,
     json: options.Json = False,
-    size: options.Size = None,
-    fit: options.Fitting = Fit.CROP,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    deviation: options.Deviation = None,
-    bgr: options.Bgr = False,
     weights: options.Weights = None,
     outputs: options.Outputs = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Run a model over many pictures or arrays.
 
@@ -49,7 +39,7 @@ def batch(
     """
     from lamella.batch.results import FAILURES_FILE
 
-    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
+    preparation = pictures.preparation()
     began = time.perf_counter()
     with progress_display() as progress:
         summary = lamella.batch.run(
@@ -61,7 +51,7 @@ def batch(
             on_failure=lambda reason: note(f"failed: {reason}"),
             progress=progress,
             outputs=outputs or None,
-            **options.compiling(backends, precision, threads, fusion, winograd),
+            **compiling.arguments(),
         )
     seconds = time.perf_counter() - began
     if json:

@@ -7,30 +7,21 @@ from typing import Annotated
 import numpy as np
 import typer
 
-import lamella
 from lamella.cli import options
 from lamella.cli.display import print_table, progress_display
-from lamella.cli.inputs import check_present, one_run
+from lamella.cli.subject import Subject
 from lamella.text import duration
 
 _SECONDS, _LEAST_RUNS = 2.0, 5  # How long to measure, unless a number of runs is given.
 
 
 def bench(
-    model: options.Model,
-    inputs: options.Inputs = None,
-    shape: options.Shape = None,
+    subject: Subject,
+    compiling: options.Compiling,
     runs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, 2 s of them.")
     ] = None,
-    size: options.Size = None,
-    weights: options.Weights = None,
     outputs: options.Outputs = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Time a model.
 
@@ -41,18 +32,12 @@ def bench(
     """
     from lamella.analysis.samples import made_up_inputs
 
-    shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
-    check_present(inputs or [])
     began = time.perf_counter()
     with progress_display() as progress:
-        engine = lamella.compile(
-            options.source_of(model, weights),
-            **options.compiling(backends, precision, threads, fusion, winograd),
-            outputs=outputs or None,
-            progress=progress,
+        engine, given = subject.compiled(
+            progress=progress, outputs=outputs or None, **compiling.arguments()
         )
-        given = one_run(inputs, engine.inputs, preparation)
-        arrays = made_up_inputs(engine.inputs, given, shapes)
+        arrays = made_up_inputs(engine.inputs, given, subject.shapes)
         progress("first run", 0, 1)  # It compiles the layers whose sizes depend on data.
         engine.run(arrays)
     first_result = time.perf_counter() - began

@@ -9,8 +9,8 @@ import typer
 
 import lamella
 from lamella.cli import options
-from lamella.cli.display import print_json, print_table, progress_display
-from lamella.cli.inputs import model_and_inputs
+from lamella.cli.display import print_json, print_table
+from lamella.cli.subject import Subject
 from lamella.text import plain
 
 if TYPE_CHECKING:
@@ -18,21 +18,13 @@ if TYPE_CHECKING:
 
 
 def compare(
-    model: options.Model,
-    inputs: options.Inputs = None,
-    shape: options.Shape = None,
+    subject: Subject,
+    compiling: options.Compiling,
     tolerance: Annotated[
         float | None, options.option("X", "The error that a step may make; 1e-4 for fp32.")
     ] = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every step's error.")] = False,
     json: options.Json = False,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Find the first layer that departs from the reference.
 
@@ -41,15 +33,7 @@ def compare(
 
     Example: lamella compare resnet50.onnx cat.jpg --backends opencl,cpu
     """
-    shapes = options.parse_shapes(shape)
-    with progress_display() as progress:
-        found = lamella.compare(
-            *model_and_inputs(model, weights, inputs, size),
-            shapes=shapes,
-            tolerance=tolerance,
-            progress=progress,
-            **options.compiling(backends, precision, threads, fusion, winograd),
-        )
+    found = subject.analyse(lamella.compare, tolerance=tolerance, **compiling.arguments())
     if json:
         print_json(found.to_dict())
     else:

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from lamella import files, formats
+from lamella.cli import options
 from lamella.cli.display import note
-from lamella.cli.options import Model, option
 from lamella.errors import InputError
 from lamella.layers import StandIn
 from lamella.runtime.placement import with_bodies
@@ -17,11 +17,9 @@ from lamella.text import plain
 
 
 def convert(
-    model: Model,
-    out: Annotated[Path, option("FILE.onnx", "Where to save the model.", "--out", "-o")],
-    weights: Annotated[
-        str | None, typer.Argument(help="The second file of a Caffe, Darknet or OpenVINO model.")
-    ] = None,
+    model: options.Model,
+    out: options.Saved,
+    weights: Annotated[str | None, typer.Argument(help=options.SECOND_FILE)] = None,
     external_data: Annotated[
         bool,
         typer.Option("--external-data", help="Put the weights in FILE.onnx.data, as past 2 GB."),

@@ -5,26 +5,18 @@ from typing import Annotated
 
 import lamella
 from lamella.cli import options
-from lamella.cli.display import note, print_json, progress_display
-from lamella.cli.inputs import model_and_inputs
+from lamella.cli.display import note, print_json
+from lamella.cli.subject import Subject
 from lamella.files import check_destination
 
 
 def draw(
-    model: options.Model,
-    inputs: options.Inputs = None,
+    subject: Subject,
+    compiling: options.Compiling,
     save: Annotated[
         Path | None, options.option("FILE", "A .svg, .dot or .gv file to write.", "--save", "-o")
     ] = None,
-    shape: options.Shape = None,
     json: options.Json = False,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Draw a model, as SVG or for Graphviz.
 
@@ -35,16 +27,9 @@ def draw(
     """
     from lamella.analysis.drawing import SUFFIXES
 
-    shapes = options.parse_shapes(shape)
     if save is not None:
         check_destination(save, *SUFFIXES)
-    with progress_display() as progress:
-        drawing = lamella.draw(
-            *model_and_inputs(model, weights, inputs, size),
-            shapes=shapes,
-            progress=progress,
-            **options.compiling(backends, precision, threads, fusion, winograd),
-        )
+    drawing = subject.analyse(lamella.draw, **compiling.arguments())
     if save is not None:
         drawing.save(save)
         note(f"saved {save}")

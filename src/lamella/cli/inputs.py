@@ -1,12 +1,9 @@
 """Matching the files on a command line to a model's inputs."""
 
-import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import lamella
-from lamella.cli import options
 from lamella.errors import InputError
 from lamella.files import UNNAMED, decode_arrays, read_bytes
 from lamella.graph import Array, TensorSpec
@@ -28,18 +25,6 @@ def one_run(
     if len(files.unnamed) > 1:
         raise InputError("this takes one set of inputs; pass one file, or NAME=FILE for each")
     return next(files.runs())[1]
-
-
-def model_and_inputs(
-    model: str, weights: str | None, arguments: Sequence[str] | None, size: str | None
-) -> tuple["str | lamella.Network", dict[str, Array]]:
-    """The same, for a command that must read the model to know its inputs."""
-    preparation = options.preparation_of(size)
-    if not arguments:
-        return options.source_of(model, weights), {}
-    check_present(arguments)
-    network = lamella.load(model, weights)
-    return network, one_run(arguments, [edge.spec for edge in network.inputs], preparation)
 
 
 class InputFiles:
@@ -120,6 +105,6 @@ class InputFiles:
     def _array(self, name: str, path: Path, content: Array | bytes) -> Array:
         if not isinstance(content, bytes):
             return content
-        image = read_image(io.BytesIO(content), str(path))
+        image = read_image(content, str(path))
         self.picture_inputs[name] = self.preparation.apply(image, self.specs[name])
         return self.picture_inputs[name]

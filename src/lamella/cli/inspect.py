@@ -10,8 +10,8 @@ import typer
 
 import lamella
 from lamella.cli import options
-from lamella.cli.display import note, print_json, print_table, progress_display
-from lamella.cli.inputs import model_and_inputs
+from lamella.cli.display import note, print_json, print_table
+from lamella.cli.subject import Subject
 from lamella.text import amount, counted, plain
 
 if TYPE_CHECKING:
@@ -19,19 +19,11 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: options.Model,
-    inputs: options.Inputs = None,
-    shape: options.Shape = None,
+    subject: Subject,
+    compiling: options.Compiling,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
     layer: Annotated[str | None, options.option("NAME", "Show this layer alone.")] = None,
     json: options.Json = False,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Show a model's layers, costs and blockers.
 
@@ -39,14 +31,7 @@ def inspect(
 
     Example: lamella inspect minilm.onnx --shape input_ids=1x128 --layers
     """
-    shapes = options.parse_shapes(shape)
-    with progress_display() as progress:
-        found = lamella.inspect(
-            *model_and_inputs(model, weights, inputs, size),
-            shapes=shapes,
-            progress=progress,
-            **options.compiling(backends, precision, threads, fusion, winograd),
-        )
+    found = subject.analyse(lamella.inspect, **compiling.arguments())
     if json:
         print_json(found.to_dict() if layer is None else found.layer(layer).to_dict())
     elif layer is not None:

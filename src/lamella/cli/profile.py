@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import lamella
 from lamella.cli import options
 from lamella.cli.display import note, print_json, print_table, progress_display
-from lamella.cli.inputs import check_present, one_run
 from lamella.cli.options import option
+from lamella.cli.subject import Subject
 from lamella.files import check_destination
 from lamella.text import counted, duration, percent
 
@@ -21,22 +21,14 @@ _LONGEST_NAME = 120
 
 
 def profile(
-    model: options.Model,
-    inputs: options.Inputs = None,
-    shape: options.Shape = None,
+    subject: Subject,
+    compiling: options.Compiling,
     runs: Annotated[int, option("N", "Runs to take the median of.", min=1)] = 5,
     top: Annotated[int | None, option("K", "Show only the K slowest steps.", min=1)] = None,
     trace: Annotated[Path | None, option("FILE.json", "Write a Chrome trace.")] = None,
     html: Annotated[Path | None, option("FILE.html", "Write a report with a chart.")] = None,
     json: options.Json = False,
-    size: options.Size = None,
-    weights: options.Weights = None,
     outputs: options.Outputs = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Time each step of a model.
 
@@ -44,27 +36,21 @@ def profile(
 
     Example: lamella profile resnet50.onnx --top 10 --html report.html
     """
-    shapes, preparation = options.parse_shapes(shape), options.preparation_of(size)
-    check_present(inputs or [])
     # The endings keep a slip in the order of the words from replacing a model or an input.
     if trace is not None:
         check_destination(trace, ".json")
     if html is not None:
         check_destination(html, ".html", ".htm")
     with progress_display() as progress:
-        engine = lamella.compile(
-            options.source_of(model, weights),
-            outputs=outputs or None,
-            progress=progress,
-            **options.compiling(backends, precision, threads, fusion, winograd),
+        engine, given = subject.compiled(
+            progress=progress, outputs=outputs or None, **compiling.arguments()
         )
-    given = one_run(inputs, engine.inputs, preparation)
-    measured = lamella.profile(engine, given, shapes=shapes, runs=runs)
+    measured = lamella.profile(engine, given, shapes=subject.shapes, runs=runs)
     if trace is not None:
         measured.save_trace(trace)
         note(f"saved {trace}")
     if html is not None:
-        measured.save_html(html, f"Profile of {Path(model).name}")
+        measured.save_html(html, f"Profile of {Path(subject.model).name}")
         note(f"saved {html}")
     if json:
         print_json(measured.to_dict())

@@ -17,9 +17,10 @@ from lamella.cli.convert import refuse_overwriting
 from lamella.cli.display import note, print_json, progress_display
 from lamella.cli.inputs import one_run
 from lamella.cli.options import option
+from lamella.cli.parsing import parse_shapes
 from lamella.errors import InputError
 from lamella.graph import Array, Network, TensorSpec
-from lamella.images import Fit, Preparation
+from lamella.images import Preparation
 from lamella.text import plain
 
 _MEASURED = 8  # Calibration samples that the report runs again.
@@ -28,7 +29,8 @@ _OPEN_SIZE = 16  # In made-up inputs.
 
 def quantize(
     model: options.Model,
-    out: Annotated[Path, option("FILE.onnx", "Where to save the model.", "--out", "-o")],
+    out: options.Saved,
+    pictures: options.Pictures,
     samples: Annotated[
         list[str] | None,
         typer.Argument(help="Typical inputs: folders, patterns, pictures, .npy or .npz files."),
@@ -53,12 +55,6 @@ def quantize(
         list[str] | None, option("FILES", "Measure on these, and not on the samples. Repeatable.")
     ] = None,
     shape: options.Shape = None,
-    size: options.Size = None,
-    fit: options.Fitting = Fit.CROP,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    deviation: options.Deviation = None,
-    bgr: options.Bgr = False,
     weights: options.Weights = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -71,8 +67,8 @@ def quantize(
     """
     out = out.expanduser()
     files.check_destination(out, ".onnx")
-    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
-    shapes = options.parse_shapes(shape)
+    preparation = pictures.preparation()
+    shapes = parse_shapes(shape)
     if not samples and not dynamic:
         raise InputError("there are no samples; name a folder of typical inputs, or pass --dynamic")
     paths, held_out = _find(samples, out), _find(check, out)

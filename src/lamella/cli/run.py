@@ -18,31 +18,21 @@ from lamella.cli.results import print_summary, print_top
 from lamella.errors import InputError
 from lamella.files import check_destination, replacing, tensors_of, write_npz
 from lamella.graph import Array
-from lamella.images import Fit
 from lamella.text import duration, plain
 
 
 def run(
     model: options.Model,
+    pictures: options.Pictures,
+    compiling: options.Compiling,
     inputs: options.Inputs = None,
     labels: Annotated[Path | None, option("FILE", "Class names: one a line, or JSON.")] = None,
     top: Annotated[
         int | None, option("K", "Show the K best classes; 5 with --labels.", min=1)
     ] = None,
     save: Annotated[Path | None, option("FILE.npz", "Save the outputs.", "--save", "-o")] = None,
-    size: options.Size = None,
-    fit: options.Fitting = Fit.CROP,
-    scale: options.Scale = None,
-    mean: options.Mean = None,
-    deviation: options.Deviation = None,
-    bgr: options.Bgr = False,
     weights: options.Weights = None,
     outputs: options.Outputs = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    threads: options.Threads = None,
-    fusion: options.Fusion = True,
-    winograd: options.Winograd = True,
 ) -> None:
     """Run a model on pictures or arrays.
 
@@ -52,7 +42,7 @@ def run(
     Example: lamella run resnet50.onnx cat.jpg --labels labels.txt
     """
     # The cheap checks come first, so that a slip does not cost a compile.
-    preparation = options.preparation_of(size, fit, scale, mean, deviation, bgr)
+    preparation = pictures.preparation()
     check_present(inputs or [])
     label_file = None if labels is None else LabelFile(labels)
     if save is not None:
@@ -62,7 +52,7 @@ def run(
     with progress_display() as progress:
         engine = lamella.compile(
             options.source_of(model, weights),
-            **options.compiling(backends, precision, threads, fusion, winograd),
+            **compiling.arguments(),
             outputs=outputs or None,
             progress=progress,
         )
