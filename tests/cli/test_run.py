@@ -87,7 +87,7 @@ def test_a_failed_save_leaves_the_old_file(lamella, folder, monkeypatch):
         ("unknown.onnx a.npy", "Mystery"),
         ("colours.onnx", "give a picture, .npy or .npz file for 'image'"),
         ("colours.onnx absent.png", "cannot read absent.png"),
-        ("colours.onnx .", "cannot read ."),
+        ("colours.onnx .", "use lamella batch"),
         ("colours.onnx labels.txt", "not in a known picture format"),
         ("colours.onnx a.npy", "'image'"),
         ("colours.onnx both.npz", "has an array named 'b'"),

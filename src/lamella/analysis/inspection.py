@@ -21,7 +21,7 @@ class Inspection:
     """A model at one set of input shapes. A figure is None if nothing settles those.
 
     `activation_bytes` sums the inputs and every layer's outputs. `planned_activation_bytes` is the
-    working memory of a run, which fusion and reuse make smaller. `notes` says what was left out.
+    working memory of a run, after fusion and reuse. `notes` says what was left out.
     """
 
     inputs: tuple[TensorSummary, ...]

@@ -15,6 +15,8 @@ def check_present(arguments: Sequence[str]) -> None:
     for argument in arguments:
         if "=" not in argument and not os.path.exists(argument):
             raise InputError(f"cannot read {argument}: there is no such file")
+        if os.path.isdir(argument):
+            raise InputError(f"{argument} is a folder; name files in it, or use lamella batch")
 
 
 def one_run(
