@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import halide as hl
 
@@ -115,11 +114,10 @@ def serve() -> None:
 
 def _compile(machine: Machine, kernel: Kernel, path: str) -> None:
     try:
-        pipeline = Pipeline(kernel, on_device=machine.on_device)
-        pipeline.output.compile_to_object(path, pipeline.arguments, ENTRY, _target(machine))
+        pipeline = _write_object(machine, kernel, path)
     except hl.HalideError as error:
         cause = " ".join(str(error).split())[:600]
-        if source := _culprit(machine, kernel):
+        if source := _culprit(machine, kernel, path):
             raise ScheduleError(f"{source}: Halide refuses this directive: {cause}") from None
         raise BackendError(f"Halide cannot compile a kernel: {cause}") from None
     if debug.enabled(debug.Level.CODE):
@@ -127,11 +125,14 @@ def _compile(machine: Machine, kernel: Kernel, path: str) -> None:
         pipeline.output.print_loop_nest()
 
 
-def _target(machine: Machine) -> Any:
-    return hl.Target(f"{machine.target}-strict_float-no_runtime-no_bounds_query")
+def _write_object(machine: Machine, kernel: Kernel, path: str) -> Pipeline:
+    pipeline = Pipeline(kernel, on_device=machine.on_device)
+    target = hl.Target(f"{machine.target}-strict_float-no_runtime-no_bounds_query")
+    pipeline.output.compile_to_object(path, pipeline.arguments, ENTRY, target)
+    return pipeline
 
 
-def _culprit(machine: Machine, kernel: Kernel) -> str | None:
+def _culprit(machine: Machine, kernel: Kernel, path: str) -> str | None:
     """Halide judges a whole schedule, so a file's directives are taken away until it passes."""
     functions = list(kernel.functions)
     for number, function in enumerate(kernel.functions):
@@ -140,11 +141,7 @@ def _culprit(machine: Machine, kernel: Kernel) -> str | None:
                 break
             functions[number] = function._replace(directives=function.directives[:count])
             try:
-                shorter = kernel._replace(functions=tuple(functions))
-                pipeline = Pipeline(shorter, on_device=machine.on_device)
-                with tempfile.TemporaryDirectory(prefix="lamella-") as folder:
-                    path, target = str(Path(folder, "object")), _target(machine)
-                    pipeline.output.compile_to_object(path, pipeline.arguments, ENTRY, target)
+                _write_object(machine, kernel._replace(functions=tuple(functions)), path)
             except hl.HalideError:
                 continue
             return directive.source

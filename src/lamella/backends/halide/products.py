@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from lamella import formula as f
-from lamella.backends.halide.kernel import Stage, Writer, loops_of
 from lamella.backends.halide.loops import Loop, Tile, choose_tile, tiled_schedule
 from lamella.backends.halide.schedule_file import Entry, named_loops
 from lamella.backends.halide.steps import Steps, is_empty
+from lamella.backends.halide.writer import Stage, Writer, loops_of
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View, as_matrices

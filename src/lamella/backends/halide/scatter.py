@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lamella import formula as f
-from lamella.backends.halide.kernel import Writer, loops_of
 from lamella.backends.halide.loops import iterations, spread
 from lamella.backends.halide.steps import Steps, is_empty
+from lamella.backends.halide.writer import Writer, loops_of
 from lamella.backends.strided.accesses import Access, Accesses, Run, axes_of
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression, apply, as_expression

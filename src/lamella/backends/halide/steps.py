@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lamella import formula as f
-from lamella.backends.halide.kernel import Call, Writer, cost_of, loops_of
 from lamella.backends.halide.loops import Machine, default_schedule
 from lamella.backends.halide.schedule_file import Entry, ScheduleFile, named_loops
+from lamella.backends.halide.writer import Call, Writer, cost_of, loops_of
 from lamella.backends.strided.accesses import Access, Accesses, axes_of
 from lamella.backends.strided.views import Buffer, View
 from lamella.formula.expression import INDEX, Axis, Checked, Expression, Literal, Load, Reduction

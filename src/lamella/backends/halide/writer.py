@@ -1,0 +1,317 @@
+"""Writing a kernel from a formula."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamella.backends.halide.kernel import Foreign, Function, Kernel, Node, Number
+from lamella.backends.halide.loops import (
+    Directive,
+    Loop,
+    Machine,
+    Tile,
+    default_schedule,
+    iterations,
+)
+from lamella.backends.strided.accesses import Access, Accesses, Run, affine, axes_of
+from lamella.backends.strided.views import View
+from lamella.formula.expression import (
+    Apply,
+    Axis,
+    Checked,
+    Expression,
+    Literal,
+    Load,
+    Reduction,
+)
+from lamella.sizes import Size, Traced, same
+
+_LONGEST_CHAIN = 1024  # A longer float sum carries its rounding error along, to lose no terms.
+_MOST_UNROLLED = 9
+
+
+class Call(NamedTuple):
+    """A kernel and what to pass it. The first axis of each view is its slowest."""
+
+    kernel: Kernel
+    inputs: list[View]
+    sizes: list[Size]
+    output: View
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A source for loads that is a function of the same pipeline, with an index for each loop."""
+
+    name: str
+    loops: Sequence[Loop]
+    value: Expression
+    directives: Sequence[Directive]
+
+
+def loops_of(runs: Sequence[Run], prefix: str = "v") -> list[Loop]:
+    """A loop for each run, given the slowest first. Halide needs at least one."""
+    runs = runs or [Run(axes_of((1,)), 1)]
+    return [Loop(f"{prefix}{n}", run.axes[-1], run.extent) for n, run in enumerate(runs[::-1])]
+
+
+def cost_of(value: Expression, accesses: Accesses) -> int:
+    """About how many operations one element takes, without the reductions that it shares."""
+    own = [iterations(r.over) for r in accesses.reductions if r.axes >= value.axes]
+    return accesses.cost() * max(own, default=1)
+
+
+class Writer:
+    """Writes one kernel. `tiles` names the reductions that are products, to keep in registers."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        accesses: Accesses,
+        tiles: Mapping[Expression, Tile | None] | None = None,
+    ) -> None:
+        self.machine, self.accesses, self.tiles = machine, accesses, tiles or {}
+        self.inputs: dict[Any, View] = {}
+        self.functions: list[Function] = []
+        self.target: View | None = None
+        self._sizes: dict[int, tuple[str, Size]] = {}
+        self._stages: dict[object, int] = {}
+
+    def stored(
+        self,
+        store: Access,
+        loops: Sequence[Loop],
+        value: Expression,
+        directives: Sequence[Directive],
+    ) -> Call:
+        """A kernel that computes each element of a buffer, or of its start."""
+        self._add("output", loops, value, directives)
+        strides = tuple(store.strides.get(loop.axis, 1) for loop in loops)
+        shape = tuple(loop.extent for loop in loops)
+        output = View(store.view.buffer, store.view.dtype, shape[::-1], strides[::-1])
+        return self._finish(tuple(map(self.number, strides)), output)
+
+    def placed(
+        self,
+        store: Access,
+        loops: Sequence[Loop],
+        value: Expression,
+        directives: Sequence[Directive],
+    ) -> Call:
+        """A kernel that stores at any addresses, and leaves the rest of the buffer as it was."""
+        self.target, body = store.view, _Body(self, loops)
+        place = body.address(store)
+        body.finish(value)
+        over, nodes = self._variables(loops), tuple(body.nodes)
+        self.functions.append(Function("output", (), nodes, (), over, (*directives,), None, place))
+        return self._finish((1,), _flat(store.view))
+
+    def number(self, size: Size) -> Number:
+        if not isinstance(size, Traced):
+            return int(size)
+        return self._sizes.setdefault(size.index, (f"size{len(self._sizes)}", size))[0]
+
+    def input(self, key: Any, view: View) -> int:
+        self.inputs.setdefault(key, view)
+        return list(self.inputs).index(key)
+
+    def stage(self, stage: Stage) -> int:
+        if stage not in self._stages:
+            self._stages[stage] = self._add(stage.name, stage.loops, stage.value, stage.directives)
+        return self._stages[stage]
+
+    def shared(self, node: Reduction, loops: Sequence[Loop]) -> int:
+        """A reduction that many elements share, computed ahead of them."""
+        key = (node, *(loop.axis for loop in loops))
+        if key not in self._stages:
+            own = [loop._replace(name=f"v{n}") for n, loop in enumerate(loops)] or loops_of([])
+            schedule = default_schedule(self.machine, own, cost_of(node, self.accesses))
+            bounds = [Directive("bound", (loop.name,)) for loop in own]
+            directives = [Directive("compute_root"), *bounds, *schedule]
+            self._stages[key] = self._add("shared", own, node, directives)
+        return self._stages[key]
+
+    def reduction(self, node: Reduction, loops: Sequence[Loop]) -> int:
+        """A reduction that is computed where it is used."""
+        tile = self.tiles.get(node)
+        own = [loop._replace(name=f"v{n}") for n, loop in enumerate(loops)]
+        order = node.over if tile else self.accesses.slowest_first(node.over)
+        over = loops_of(self.accesses.runs(order), "r")
+        body = _Body(self, [*over, *own])
+        directives: list[Directive] = []
+        updates: list[Directive] = []
+        if tile:
+            # Rows past the end repeat the last, so that every tile is whole.
+            if not same(own[1].extent % tile.rows, 0):
+                body.clamp(own[1])
+            along = "vectorize" if tile.columns > 1 else "unroll"
+            updates = [Directive(along, ("v0",)), Directive("unroll", ("v1",))]
+            directives = [
+                Directive("compute_at", ("item",)),
+                Directive("align_bounds", ("v0",), tile.columns),
+                Directive("bound_extent", ("v0",), tile.columns),
+                Directive("bound_extent", ("v1",), tile.rows),
+                *updates,
+            ]
+            updates.insert(0, Directive("reorder", ("v0", "v1", *(loop.name for loop in over))))
+        body.finish(node.body)
+        count, fixed = 1, True
+        for loop in over:
+            fixed = fixed and isinstance(loop.extent, int)
+            count *= int(loop.extent) if fixed else 1
+            if fixed and 0 < count <= (4 if tile else _MOST_UNROLLED):
+                updates.append(Directive("unroll", (loop.name,)))
+        long_sum = node.operation == "add" and (not fixed or count > _LONGEST_CHAIN)
+        combine = (
+            "compensated"
+            if long_sum and node.dtype.kind == "f" and node not in self.tiles
+            else node.operation
+        )
+        variables, nodes = self._variables(own), tuple(body.nodes)
+        over_variables = self._variables(over)
+        self.functions.append(
+            Function(
+                "total", variables, nodes, (*directives,), over_variables, (*updates,), combine
+            )
+        )
+        return len(self.functions) - 1
+
+    def _add(
+        self, name: str, loops: Sequence[Loop], value: Expression, directives: Sequence[Directive]
+    ) -> int:
+        body = _Body(self, loops)
+        body.finish(value)
+        self.functions.append(
+            Function(name, self._variables(loops), (*body.nodes,), (*directives,))
+        )
+        return len(self.functions) - 1
+
+    def _variables(self, loops: Sequence[Loop]) -> tuple[tuple[str, Number], ...]:
+        return tuple((loop.name, self.number(loop.extent)) for loop in loops)
+
+    def _finish(self, strides: tuple[Number, ...], output: View) -> Call:
+        inputs, sizes = list(self.inputs.values()), [size for _, size in self._sizes.values()]
+        forms = tuple((view.dtype.name, view.rank) for view in inputs)
+        return Call(
+            Kernel(forms, len(sizes), tuple(self.functions), strides), inputs, sizes, output
+        )
+
+
+class _Body:
+    """The nodes of one function. Positions and addresses are 32-bit, as Halide's are."""
+
+    def __init__(self, writer: Writer, loops: Sequence[Loop]) -> None:
+        self.writer, self.loops = writer, loops
+        self.nodes: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+        self._known: dict[Expression, int] = {}
+        self._from_data: set[int] = set()
+        self._positions = {x.axis: self._add("variable", "int32", detail=x.name) for x in loops}
+
+    def clamp(self, loop: Loop) -> None:
+        position, last = self._positions[loop.axis], self._size(loop.extent - 1)
+        self._positions[loop.axis] = self._add("minimum", "int32", position, last)
+
+    def finish(self, value: Expression) -> None:
+        self.nodes.append(Node("cast", value.dtype.name, (self.value(value),)))
+
+    def value(self, root: Expression) -> int:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node in self._known:
+                continue
+            operands = node.children if isinstance(node, Apply | Checked) else ()
+            if missing := [operand for operand in operands if operand not in self._known]:
+                pending += [node, *missing]
+            else:
+                self._known[node] = self._write(node, [self._known[x] for x in operands])
+        return self._known[root]
+
+    def address(self, access: Access) -> int:
+        terms = [(self._position(axis), stride) for axis, stride in access.strides.items()]
+        terms += [(self._narrow(index), stride) for index, stride in access.computed]
+        return self._sum(terms, access.view.offset)
+
+    def _write(self, node: Expression, operands: list[int]) -> int:
+        dtype = node.dtype.name
+        match node:
+            case Literal(value=Traced() as size):
+                return self._add("size", dtype, detail=self.writer.number(size))
+            case Literal(value=number):
+                return self._add("literal", dtype, detail=np.array(number, dtype).tobytes())
+            case Axis():
+                return self._add("cast", dtype, self._position(node))
+            case Checked():
+                return self._add("wrap", dtype, *operands)
+            case Load():
+                return self._load(node)
+            case Reduction():
+                return self._reduce(node)
+        assert isinstance(node, Apply)
+        # Halide takes it that signed sums never overflow, which holds for positions alone.
+        wraps = not self._from_data.isdisjoint(operands)
+        return self._add(node.operation, dtype, *operands, detail=wraps)
+
+    def _load(self, node: Load) -> int:
+        source, dtype, writer = node.source, node.dtype.name, self.writer
+        if isinstance(source, Stage):
+            indices = map(self._narrow, node.indices)
+            return self._add("call", dtype, *indices, detail=writer.stage(source))
+        if isinstance(source, Foreign):
+            for number, view in enumerate(source.inputs):
+                writer.input(number, view)
+            return self._add("foreign", dtype, *map(self._narrow, node.indices), detail=source)
+        address = self.address(Access.of(source, node.indices))
+        if writer.target is not None and source.buffer is writer.target.buffer:
+            return self._add("previous", dtype, address)
+        number = writer.input((source.buffer, dtype), _flat(source))
+        return self._add("load", dtype, address, detail=number)
+
+    def _reduce(self, node: Reduction) -> int:
+        moving = [loop for loop in self.loops if not same(loop.extent, 1)]
+        loops = [loop for loop in moving if loop.axis in node.axes]
+        if len(loops) < len(moving) and node not in self.writer.tiles:
+            number = self.writer.shared(node, loops)
+        else:
+            loops = list(self.loops)
+            number = self.writer.reduction(node, loops)
+        positions = [self._positions[loop.axis] for loop in loops] or [self._size(0)]
+        return self._add("call", node.dtype.name, *positions, detail=number)
+
+    def _narrow(self, index: Expression) -> int:
+        if (form := affine(index)) is None:
+            return self._add("cast", "int32", self.value(index))
+        terms = [(self._position(axis), slope) for axis, slope in form.slopes.items()]
+        return self._sum(terms, form.constant)
+
+    def _sum(self, terms: Sequence[tuple[int, Size]], start: Size) -> int:
+        total = self._size(start)
+        for position, stride in terms:
+            term = self._add("multiply", "int32", position, self._size(stride))
+            total = self._add("add", "int32", total, term)
+        return total
+
+    def _position(self, axis: Axis) -> int:
+        """An axis without a loop has one element, or was merged into the next."""
+        return self._positions[axis] if axis in self._positions else self._size(0)
+
+    def _size(self, size: Size) -> int:
+        return self._add("size", "int32", detail=self.writer.number(size))
+
+    def _add(self, operation: str, dtype: str, *operands: int, detail: Any = None) -> int:
+        node = Node(operation, dtype, operands, detail)
+        if node not in self._numbers:
+            self._numbers[node] = len(self.nodes)
+            loads = operation in ("load", "call", "previous", "foreign")
+            if loads or not self._from_data.isdisjoint(operands):
+                self._from_data.add(len(self.nodes))
+            self.nodes.append(node)
+        return self._numbers[node]
+
+
+def _flat(view: View) -> View:
+    """All of a view's buffer as one axis."""
+    return View(view.buffer, view.dtype, (view.buffer.size // view.dtype.itemsize,), (1,))
