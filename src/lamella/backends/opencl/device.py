@@ -18,6 +18,7 @@ from lamella.graph import Array
 KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR}
 KINDS["cpu"] = cl.device_type.CPU
 _STARTED_IN = os.getpid()
+_opened: dict[int, "OpenCLDevice"] = {}
 
 
 @functools.cache
@@ -36,10 +37,12 @@ def describe(device: Any) -> str:
     return f"{device.name.strip()} ({kind}, {device.platform.name.strip()})"
 
 
-@functools.cache
 def open_device(number: int) -> "OpenCLDevice":
-    with _translated():
-        return OpenCLDevice(number)
+    """Threads that race all get the first, since buffers and kernels belong to one context."""
+    if number not in _opened:
+        with _translated():
+            _opened.setdefault(number, OpenCLDevice(number))
+    return _opened[number]
 
 
 @contextlib.contextmanager

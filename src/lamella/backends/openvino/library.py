@@ -18,6 +18,7 @@ from lamella.graph import Array
 # `import openvino` tries to import its converter, which starts the telemetry as it loads.
 _CONVERTER = "openvino.tools.ovc"
 _importing = threading.Lock()
+_cores: list[Any] = []  # Threads that race may each add one, and all use the first.
 
 
 @functools.cache
@@ -42,9 +43,10 @@ def _converter_on_request(name: str) -> Any:
     return importlib.import_module(_CONVERTER).convert_model
 
 
-@functools.cache
 def core() -> Any:
-    return openvino().Core()
+    if not _cores:
+        _cores.append(openvino().Core())
+    return _cores[0]
 
 
 class CompiledModel:
@@ -84,7 +86,7 @@ def _keep_inherited() -> None:
     """Freeing what a forked child inherits would wait for threads that only its parent has."""
     global _importing
     _importing = threading.Lock()
-    for inherited in (*_living, core()) if core.cache_info().currsize else ():
+    for inherited in (*_living, *_cores):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
