@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-import lamella
 from lamella import layers
 from lamella.backends.cuda.backend import CUDA
 from lamella.backends.opencl.backend import OpenCL
-from lamella.graph import evaluate
 from tests.support import kernel_cases
 from tests.support.backends import needs_gpu
 from tests.support.cuda_emulator import EmulatedCUDA
@@ -25,22 +23,9 @@ BACKENDS = [pytest.param(OpenCL, id="opencl", marks=pytest.mark.slow), *CUDAS]
 class Case(kernel_cases.Case):
     def compare(self, outputs, backend, precision="fp32"):
         """Check against the reference at every size, and return the engine."""
-        for index, y in enumerate(outputs if isinstance(outputs, list) else [outputs]):
-            self.network.add_output(f"y{index}", y)
-        engine = lamella.compile(self.network, backends=[backend], precision=precision)
-        tolerance = self.tolerance and max(self.tolerance, HALF_TOLERANCE * (precision == "fp16"))
-        for run in range(3 if self.sizes else 1):
-            feed = {
-                name: make(*(self.sizes[s][run] if s in self.sizes else s for s in shape)).astype(
-                    dtype
-                )
-                for name, (shape, dtype, make) in self._makers.items()
-            }
-            expected = evaluate(self.network, list(feed.values()))
-            for actual, wanted in zip(engine.run(feed).values(), expected, strict=True):
-                finite = np.abs(wanted[np.isfinite(wanted)].astype(float))
-                slack = tolerance * max(finite.max(initial=0), self.scale)
-                np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack, strict=True)
+        engine = self.compile(outputs, backends=[backend], precision=precision)
+        least = HALF_TOLERANCE * (precision == "fp16")
+        self.assert_agrees(engine, self.tolerance and max(self.tolerance, least))
         return engine
 
 

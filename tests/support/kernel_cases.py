@@ -64,28 +64,31 @@ class Case:
         return y
 
     def check(self, outputs, target):
-        for index, y in enumerate(outputs if isinstance(outputs, list) else [outputs]):
-            self.network.add_output(f"y{index}", y)
         threads = self.between(1, 3)
-        engine = lamella.compile(
-            self.network, backends=[Cpu(target)], threads=threads, **self.options
-        )
+        engine = self.compile(outputs, backends=[Cpu(target)], threads=threads, **self.options)
         if self.kernel is not None:
             kernels = [step.kernel for step in engine.steps]
             assert any(k.startswith(self.kernel) and f".{target.name}" in k for k in kernels), (
                 kernels
             )
+        self.assert_agrees(engine, self.tolerance)
+
+    def compile(self, outputs, **options):
+        for index, y in enumerate(outputs if isinstance(outputs, list) else [outputs]):
+            self.network.add_output(f"y{index}", y)
+        return lamella.compile(self.network, **options)
+
+    def assert_agrees(self, engine, tolerance):
+        """With the reference, at every size."""
         for run in range(3 if self.sizes else 1):
-            feed = {
-                name: make(*(self.sizes[s][run] if s in self.sizes else s for s in shape)).astype(
-                    dtype
-                )
-                for name, (shape, dtype, make) in self._makers.items()
-            }
+            feed = {}
+            for name, (shape, dtype, make) in self._makers.items():
+                sizes = (self.sizes[s][run] if s in self.sizes else s for s in shape)
+                feed[name] = make(*sizes).astype(dtype)
             expected = evaluate(self.network, list(feed.values()))
             for actual, wanted in zip(engine.run(feed).values(), expected, strict=True):
                 finite = np.abs(wanted[np.isfinite(wanted)].astype(float))
-                slack = self.tolerance * max(finite.max(initial=0), self.scale)
+                slack = tolerance * max(finite.max(initial=0), self.scale)
                 np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack, strict=True)
 
 
