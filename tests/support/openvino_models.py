@@ -1,7 +1,10 @@
 """Saving small models with OpenVINO's own serialiser, and running the saved files on it."""
 
+import functools
 import io
+import multiprocessing
 import tempfile
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 import openvino as ov
@@ -30,6 +33,20 @@ def serialised(outputs, parameters, *, version="IR_V11", halves=False):
 
 
 def openvino(files, arrays):
+    """Its plug-in has crashed at random, so it runs in a child, and gets a second one."""
+    try:
+        return _child().submit(_infer, files, arrays).result()
+    except BrokenProcessPool:
+        _child.cache_clear()
+        return _child().submit(_infer, files, arrays).result()
+
+
+@functools.cache
+def _child():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _infer(files, arrays):
     model = _CORE.read_model(io.BytesIO(files[0]), io.BytesIO(files[1] or b"\0"))
     compiled = _CORE.compile_model(model, "CPU", _EXACT)
     return list(compiled.create_infer_request().infer(arrays).to_tuple())
