@@ -96,7 +96,7 @@ BOMBS = {
 def test_the_default_limits_refuse_before_allocating(name):
     make, message = BOMBS[name]
     model = make()
-    lamella.compile(dense()[0])  # For the imports.
+    lamella.compile(lamella.load(dense()[0]))  # For the imports, which a stored program skips.
     tracemalloc.start()
     try:
         with pytest.raises(lamella.ModelError, match=message):

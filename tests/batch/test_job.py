@@ -206,7 +206,9 @@ def test_memory_does_not_grow_with_the_number_of_files(job):
     def measure(what, done, total):
         if what == "files" and done in (200, 1000):
             gc.collect()
-            held[done] = tracemalloc.get_traced_memory()[0]
+            # Python's table of interned strings, which paths pass through, moves at any time.
+            sizes = (trace.size for trace in tracemalloc.take_snapshot().traces)
+            held[done] = sum(size for size in sizes if size < 200_000)
 
     tracemalloc.start()
     try:

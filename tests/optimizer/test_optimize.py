@@ -1,7 +1,5 @@
 """What holds for the optimizer as a whole."""
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from lamella import layers
 from lamella.graph import Constant, TensorDescription, terminals
 from lamella.graph.specialise import specialise
 from lamella.optimizer import optimize
+from tests.support.counting import work
 from tests.support.rewriting import load, optimised, working_layers
 
 
@@ -93,7 +92,6 @@ LINKS = {
 
 
 def work_to_optimise(link, length):
-    """The Python calls of both passes, which unlike their time are repeatable."""
     network = lamella.Network()
     first = network.add_input("x", (2, 2))
     x = network.add(layers.MatMul(), first, SQUARE)
@@ -101,19 +99,7 @@ def work_to_optimise(link, length):
         x = link(network, first, x)
     network.add_output("y", x)
     described = specialise(network, [TensorDescription((2, 2), SQUARE.dtype)]).network
-    work = 0
-
-    def count(frame, event, _):
-        nonlocal work
-        work += 1
-
-    sys.setprofile(count)
-    try:
-        optimize(network)
-        optimize(described)
-    finally:
-        sys.setprofile(None)
-    return work
+    return work(optimize, network)[0] + work(optimize, described)[0]
 
 
 @pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)

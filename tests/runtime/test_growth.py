@@ -1,6 +1,5 @@
 """Work and memory at ten times the size. Work is a count of Python's lines and calls."""
 
-import sys
 import tracemalloc
 
 import numpy as np
@@ -8,26 +7,15 @@ import pytest
 from onnx import TensorProto
 
 import lamella
+from tests.support.counting import work
 from tests.support.onnx_graph import Graph
 from tests.support.serving import dense
 
 
-def work(function, *arguments):
-    """The lines of Python that a call executes, and its result."""
-    lines = 0
-
-    def count(frame, event, argument):
-        nonlocal lines
-        lines += 1
-        return count
-
-    previous = sys.gettrace()
-    sys.settrace(count)
-    try:
-        result = function(*arguments)
-    finally:
-        sys.settrace(previous)
-    return lines, result
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    """A new kernel now and then prunes the cache, which is work in proportion to what it holds."""
+    monkeypatch.setenv("LAMELLA_CACHE_DIR", str(tmp_path / "cache"))
 
 
 def chain(g, x, length):
