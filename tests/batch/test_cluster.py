@@ -19,6 +19,13 @@ pytestmark = pytest.mark.slow
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 600  # It only ends a hang.
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 class Cluster:
     def __init__(self, folder):
         self.folder, self.processes = folder, {}
@@ -34,11 +41,14 @@ class Cluster:
 
     def start_scheduler(self):
         self.start("scheduler", "scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
-        while not (self.folder / "scheduler.json").exists():
-            assert self.processes["scheduler"].poll() is None
-            time.sleep(0.1)
-        time.sleep(0.1)
-        self.address = json.loads((self.folder / "scheduler.json").read_text())["address"]
+        file, process = self.folder / "scheduler.json", self.processes["scheduler"]
+
+        def is_written():
+            assert process.poll() is None
+            return file.exists() and file.read_text().endswith("\n}")
+
+        wait_until(is_written)
+        self.address = json.loads(file.read_text())["address"]
 
     def start_workers(self, *names):
         from distributed import Client
@@ -71,7 +81,8 @@ def test_a_job_survives_the_death_of_one_of_two_workers(job, cluster):
     victim, killed_at = cluster.processes["victim"], []
 
     def kill_in_mid_job(what, done, total):
-        if done >= 20 and not killed_at and cluster.compiles("victim"):
+        if done >= 20 and not killed_at:
+            wait_until(lambda: cluster.compiles("victim"))
             victim.kill()
             killed_at.append(done)
 

@@ -3,7 +3,6 @@
 import gc
 import json
 import pickle
-import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -41,9 +40,9 @@ def test_many_engines_share_one_pool():
         engines = [lamella.compile(model, threads=3) for model, _ in cases]
         with ThreadPoolExecutor(1) as callers:
             callers.submit(np.matmul, *np.ones((2, 500, 500))).result()
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))
             list(callers.map(assert_dense, engines, [w for _, w in cases], [500] * 12))
-            print(len(os.listdir("/proc/self/task")) - before)
+            print(len(set(os.listdir("/proc/self/task")) - before))
     """
     assert run_script(script) == "2\n"
 
@@ -92,40 +91,46 @@ def test_an_engine_works_in_a_child_process(method):
 
 
 @pytest.mark.slow
-def test_a_fork_while_other_threads_compile_plan_and_run():
+def test_a_fork_while_other_threads_compile_plan_and_run(tmp_path):
     script = """
         import itertools, signal, threading, time
+        from concurrent.futures import ThreadPoolExecutor
         model, weights = dense(64)
         engine = lamella.compile(model, threads=2)
         assert_dense(engine, weights, 500)
-        planning = threading.Event()
+        planning, over = threading.Event(), threading.Event()
 
-        def plan_for_ever():
+        def plan():
             with engine._stage.context.lock:
                 planning.set()
-                time.sleep(1000)
+                over.wait()
 
-        def compile_for_ever():
-            for width in itertools.count(1):
+        def compile():
+            for width in itertools.takewhile(lambda _: not over.is_set(), itertools.count(1)):
                 assert_dense(lamella.compile(dense(width)[0]), dense(width)[1])
 
-        def run_for_ever():
-            while True:
+        def run():
+            while not over.is_set():
                 assert_dense(engine, weights, 500)
 
-        for work in plan_for_ever, compile_for_ever, run_for_ever:
-            threading.Thread(target=work, daemon=True).start()
-        planning.wait()
-        for turn in range(12):
-            time.sleep(0.013 * turn)
-            if (child := os.fork()) == 0:
-                signal.alarm(300)
-                assert_dense(engine, weights, 600)
-                assert_dense(lamella.compile(dense(900 + turn)[0]), dense(900 + turn)[1])
-                os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
+        threads = ThreadPoolExecutor(3)
+        jobs = [threads.submit(work) for work in (plan, compile, run)]
+        try:
+            planning.wait()
+            for turn in range(12):
+                time.sleep(0.013 * turn)  # To meet the others at different points.
+                if (child := os.fork()) == 0:
+                    signal.alarm(300)
+                    assert_dense(engine, weights, 600)
+                    assert_dense(lamella.compile(dense(900 + turn)[0]), dense(900 + turn)[1])
+                    os._exit(0)
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            over.set()
+        for job in jobs:
+            job.result()
     """
-    run_script(script)
+    run_script(script, LAMELLA_CACHE_DIR=str(tmp_path), OPENBLAS_NUM_THREADS="2")
 
 
 @pytest.mark.slow
@@ -162,71 +167,77 @@ def test_a_pickle_carries_the_model_to_another_processor(monkeypatch):
     assert_dense(engine, WEIGHTS)
 
 
-ENDLESS = {
+# Each raises the signal at a set point: at a guessed one, the work may be over or not yet begun.
+LONG_WORK = {
     "compile": """
+        from lamella.backends.cpu.codegen import machine
         g = Graph()
         x = g.input(1, 8)
         for width in range(8, 200):
             x = x @ np.ones((width, width + 1), np.float32)
-        network = lamella.load(g.model(x))
-        def progress(what, done, total):
-            if what == "generating kernels" and done == 2:
-                print("begun", flush=True)
-        work = lambda: lamella.compile(network, progress=progress)
+        calls = interrupt(machine, "start_compiling", 20)
+        work, stopped = lambda: lamella.compile(g.model(x)), lambda: len(calls) == 20
     """,
     "loop": """
         engine = lamella.compile(parse('''g (int64 n, float x) => (float y) { y = Loop(n, "", x)
             <body = b (int64 i, bool c, float v) => (bool d, float w)
             { d = Identity(c) w = Neg(v) }>
         }'''))
-        engine.run({"n": 2, "x": 1.0})
-        work = lambda: print("begun", flush=True) or engine.run({"n": 10**7, "x": 1.0})
+        calls = interrupt(type(engine._stage), "run", 100)
+        work, stopped = lambda: engine.run({"n": 10**7, "x": 1.0}), lambda: len(calls) == 100
     """,
     "native run": """
+        import ctypes, operator
+        from functools import partial
+        from lamella.backends.cpu.pool import the_pool
         g = Graph()
         x = y = g.input(("side", 2), ("side", 2))
         for _ in range(150):
             y = y @ x
         engine = lamella.compile(g.model(y), backends=["cpu"], threads=1)
-        engine.run(g.feed)
-        program = engine._stage._latest.route.programs[0]
-        walk, steps = program.linked.pool.walk, []
-        def counting(*arguments):
-            print("begun", flush=True)
-            steps.extend(map(walk, *zip(arguments)))
-            return steps[-1]
-        program.linked.pool.walk = counting
-        def work():
-            try:
-                engine.run({"x0": np.eye(2000, dtype=np.float32)})
-            finally:
-                assert 0 < sum(steps) < 150
-                assert engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
+        walk, steps = the_pool().walk, []
+        def signalled(*arguments):
+            the_pool().walk = walk
+            # No Python runs between the two calls, so the signal is pending all through the walk.
+            calls = partial(ctypes.CDLL(None)["raise"], signal.SIGINT), partial(walk, *arguments)
+            steps.extend(map(operator.call, calls))
+        the_pool().walk = signalled
+        work = lambda: engine.run({"x0": np.eye(2000, dtype=np.float32)})
+        def stopped():
+            assert engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
+            return 0 < steps[1] < 150
     """,
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", ENDLESS)
-def test_ctrl_c_stops_long_work_and_the_interpreter_exits_cleanly(work):
+@pytest.mark.parametrize("work", LONG_WORK)
+def test_ctrl_c_stops_long_work_and_the_interpreter_exits_cleanly(work, tmp_path):
     before = """
         import signal
         from tests.support.agreement import parse
         from tests.support.onnx_graph import Graph
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupt(owner, name, count):
+            function, calls = getattr(owner, name), []
+            def counted(*arguments):
+                calls.append(name)
+                if len(calls) == count:
+                    signal.raise_signal(signal.SIGINT)
+                return function(*arguments)
+            setattr(owner, name, counted)
+            return calls
     """
     after = """
         try:
             work()
         except KeyboardInterrupt:
+            assert stopped()
             assert_dense(lamella.compile(dense()[0]), dense()[1])
             sys.exit(130)
     """
-    process = start(before + ENDLESS[work] + after)
-    assert process.stdout.readline() == "begun\n", process.communicate()
-    time.sleep(0.1)
-    process.send_signal(signal.SIGINT)
-    finish(process, 130)
+    finish(start(before + LONG_WORK[work] + after, LAMELLA_CACHE_DIR=str(tmp_path)), 130)
 
 
 def test_machine_code_goes_with_the_last_engine():
@@ -246,7 +257,9 @@ def test_machine_code_goes_with_the_last_engine():
 @pytest.mark.slow
 def test_memory_is_flat_over_runs_and_engines():
     script = "import runpy; runpy.run_path('scripts/soak.py', run_name='__main__')"
-    for states in json.loads(run_script(script, "--runs", 10_000, "--engines", 200)).values():
+    # With a heap for each thread, what glibc cannot return depends on how threads were scheduled.
+    report = run_script(script, "--runs", 10_000, "--engines", 200, MALLOC_ARENA_MAX="1")
+    for states in json.loads(report).values():
         first, last = states["start"], states["end"]
         assert last["held"] < first["held"] + 6, states
         assert (last["code"], last["files"]) == (first["code"], first["files"])

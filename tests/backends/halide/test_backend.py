@@ -1,6 +1,5 @@
 """What the shared suite leaves out: the OpenCL target, custom nodes, threads and sizes."""
 
-import multiprocessing
 import os
 
 import halide as hl
@@ -16,6 +15,7 @@ from tests.backends.shared import test_scatter
 from tests.backends.shared.test_layers import build
 from tests.support import gpu_cases
 from tests.support.backends import Row
+from tests.support.serving import run_script
 
 pytestmark = pytest.mark.slow
 ON_OPENCL = Row("halide_opencl", "halide", lambda: Halide("opencl"))
@@ -134,12 +134,16 @@ def test_the_number_of_threads_is_respected_and_changes_no_result():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 def test_a_forked_child_runs_its_parents_engine():
-    model, feeds, oracle = build("pointwise convolution")
-    row = Row("halide", "halide")
-    engine, (expected,) = row.check(model, feeds, oracle, threads=2), oracle(feeds[0])
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: row.assert_close(*engine.run(feeds[0]).values(), expected)
-    )
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    """In a new process: a child of this one could hang on what other libraries left in it."""
+    script = """
+        import signal
+        model, weights = dense(64)
+        engine = lamella.compile(model, backends=["halide"], threads=2)
+        assert_dense(engine, weights, 500)
+        if (child := os.fork()) == 0:
+            signal.alarm(300)
+            assert_dense(engine, weights, 600)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(script)
