@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["CI"] = "true"
+# The tests already run on every core, where BLAS's own threads would only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # The same examples on every run, and no deadline, since a first example may compile kernels.
 settings.register_profile(
@@ -30,3 +32,15 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ["LAMELLA_CACHE_DIR"] = cache.name
     os.environ["POCL_CACHE_DIR"] = os.path.join(cache.name, "pocl")
     os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # PoCL would compile each kernel twice.
+
+
+@pytest.fixture(autouse=True)
+def _same_draws(request):
+    """Rewind a module's own generators, so that no test's numbers depend on the order."""
+    from numpy.random import Generator
+
+    sources = [x.bit_generator for x in vars(request.module).values() if type(x) is Generator]
+    states = [source.state for source in sources]
+    yield
+    for source, state in zip(sources, states, strict=True):
+        source.state = state

@@ -89,8 +89,10 @@ def test_a_slice_of_the_node_cases():
 
 
 @pytest.mark.slow
-def test_all_node_cases():
-    check_cases(node_cases())
+@pytest.mark.parametrize("part", range(8))
+def test_all_node_cases(part):
+    """In parts, so that idle workers can share them."""
+    check_cases(node_cases()[part::8])
 
 
 def test_run_node_gives_outputs_by_place_and_by_name():
