@@ -66,6 +66,24 @@ def integer_matmul(c):
     return _product(c, layers.QuantizedMatMul(), shape, weights_shape, columns)
 
 
+def rectified_codes(c):
+    """The lowest code stands for zero, as after a ReLU, and none, a few or most codes are large."""
+    dtype, share = c.choose("uint8", "int8"), c.choose(0, 0.01, 0.01, 1)
+    zero = np.array(np.iinfo(dtype).min, dtype)
+
+    def make(*shape):
+        codes = _codes(c, dtype, *shape)
+        return np.where(c.random.random(shape) < share, codes, np.minimum(codes, int(zero) + 128))
+
+    window, attributes, spatial = kernel_cases.window_of(c, c.choose(1, 2))
+    groups, depth, filters = c.choose(1, 1, 2), c.choose(4, 12, 32, 72), c.choose(5, 16, 80)
+    shape = layers.Layout(attributes["layout"]).arrange(c.size(1, 2), groups * depth, spatial)
+    c.kernel, c.options = "convolution_int8", {"winograd": False}
+    layer = layers.QuantizedConvolution(groups=groups, **attributes)
+    weights = _codes(c, "int8", groups * filters, depth, *window)
+    return c.add(layer, c.input(*shape, dtype=dtype, make=make), weights, zero)
+
+
 def integer_pooling(c):
     window, attributes, spatial = kernel_cases.window_of(c, 2)
     shape = layers.Layout(attributes["layout"]).arrange(1, c.choose(3, 8, 19), spatial)
@@ -126,6 +144,7 @@ GENERATORS = [
     integer_winograd,
     integer_depthwise,
     integer_matmul,
+    rectified_codes,
     integer_pooling,
     nibbles,
     in_precision("fp16"),

@@ -9,11 +9,19 @@ import pytest
 
 from lamella.backends import Precision, Settings
 from lamella.backends.cpu.codegen.machine import assembly
+from lamella.backends.cpu.codegen.values import BF16, F32
+from lamella.backends.cpu.kernels.formula import copy
 from lamella.backends.cpu.kernels.matmul import multiply
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.cpu.target import EXTENSIONS, TARGETS, extended
 from lamella.backends.strided.fusion import Fusion
 from lamella.backends.strided.views import View
+
+
+def schedule_for(name, dots, precision):
+    triple = ("aarch64" if name == "neon" else "x86_64") + "-unknown-linux-gnu"
+    target = extended(replace(TARGETS[name], triple=triple), EXTENSIONS[name] if dots else ())
+    return Schedule(target, Settings(1, precision=Precision(precision)), mock.Mock())
 
 
 @pytest.mark.parametrize(
@@ -22,11 +30,13 @@ from lamella.backends.strided.views import View
         ("avx512", False, "fp32", r"vfmadd\d+ps.*zmm"),
         ("avx512", False, "fp16", r"vfmadd\d+ps.*zmm"),
         ("avx512", False, "int8", r"vpmaddwd.*zmm"),
+        ("avx512", False, "int7", r"vpmaddubsw.*zmm"),
         ("avx512", True, "int8", r"vpdpbusd.*zmm"),
         ("avx512", True, "bf16", r"vdpbf16ps.*zmm"),
         ("avx2", False, "fp32", r"vfmadd\d+ps.*ymm"),
         ("avx2", False, "fp16", r"vfmadd\d+ps.*ymm"),
         ("avx2", False, "int8", r"vpmaddwd.*ymm"),
+        ("avx2", False, "int7", r"vpmaddubsw.*ymm"),
         ("avx2", True, "int8", r"\{vex\}\s+vpdpbusd.*ymm"),
         ("neon", False, "fp32", r"fmla"),
         ("neon", True, "int8", r"sdot"),
@@ -34,17 +44,25 @@ from lamella.backends.strided.views import View
     ],
 )
 def test_the_inner_loop_uses_its_instruction_and_spills_no_vector(name, dots, numbers, instruction):
-    triple = ("aarch64" if name == "neon" else "x86_64") + "-unknown-linux-gnu"
-    target = extended(replace(TARGETS[name], triple=triple), EXTENSIONS[name] if dots else ())
-    settings = Settings(1, precision=Precision(numbers.replace("int8", "fp32")))
-    schedule = Schedule(target, settings, mock.Mock())
-    data, weights = (np.uint8, np.int8) if numbers == "int8" else (np.float32, np.float32)
-    x = View.dense((48, 256), np.dtype(data))
-    w = schedule.weights(("ones", numbers), np.full((256, 192), 100, weights))
-    multiply(schedule, [x, w], Fusion.none((48, 192)))
+    integers = numbers.startswith("int")
+    schedule = schedule_for(name, dots, "fp32" if integers else numbers)
+    dtype, tile = np.dtype(np.int8 if integers else np.float32), schedule.target.tiles[0]
+    weights = np.full((256, 192), 50 if numbers == "int7" else 100, dtype)
+    inputs = [View.dense((240, 256), dtype), schedule.weights(("ones", numbers), weights)]
+    multiply(schedule, inputs, Fusion.none((240, 192)))
 
     blocks = re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b\.\w+)\s", assembly(schedule.steps[-1].kernel))
     loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
-    tile = target.tiles[0]
-    assert len(re.findall(instruction, loop)) == 4 * tile.rows * tile.vectors
+    rows = 5 if (name, numbers) == ("avx2", "int7") else tile.rows
+    assert len(re.findall(instruction, loop)) == 4 * rows * tile.vectors
     assert not re.findall(r"[yz]mm\d+, -?\d*\(%rsp\)|st[rp]\s+q.*\[sp", loop)
+
+
+@pytest.mark.parametrize("name", ["avx512", "neon"])
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (21,), (100,)])
+def test_storing_bfloats_calls_no_library_that_a_process_may_lack(name, shape):
+    schedule = schedule_for(name, True, "bf16")
+    copy(schedule, View.dense(shape, F32), View.dense(shape, BF16))
+    text = assembly(schedule.steps[-1].kernel)
+    assert "__trunc" not in text
+    assert shape != (100,) or re.search("vcvtneps2bf16|bfcvtn", text)

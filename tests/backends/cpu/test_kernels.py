@@ -9,7 +9,7 @@ from tests.support import kernel_cases, narrow_cases, native
 pytestmark = pytest.mark.filterwarnings("ignore:this processor")
 
 FLOAT, NARROW = kernel_cases.GENERATORS, narrow_cases.GENERATORS
-WITH_DOTS = [g for g in NARROW if g.__name__.endswith(("convolution", "matmul", "bf16"))]
+WITH_DOTS = [g for g in NARROW if g.__name__.endswith(("convolution", "matmul", "codes", "bf16"))]
 
 
 def pairs(plain, extended):

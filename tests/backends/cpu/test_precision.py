@@ -77,6 +77,9 @@ def test_bf16_rounds_operands_where_there_are_dot_products():
     engine = lamella.compile(network, precision="bf16", backends=[Cpu(target)])
     assert 1e-4 < distance(engine, network, {"x": noise(64, 128)}) < 1e-2
     assert all(step.kernel.startswith("matmul_bf16") for step in engine.steps)
+    single = lamella.compile(network, backends=[Cpu(target)])
+    single.run({"x": noise(64, 128)})
+    assert engine.statistics.activation_bytes < 0.7 * single.statistics.activation_bytes
 
 
 def test_bf16_without_its_instructions_is_right_and_says_so():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lamella import layers
 from lamella.backends import Precision
-from lamella.backends.cpu.codegen.values import F16, F32
+from lamella.backends.cpu.codegen.values import BF16, F16, F32
 from lamella.backends.cpu.kernels.arithmetic import fits_halves
 from lamella.backends.cpu.kernels.attention import attend
 from lamella.backends.cpu.kernels.convolution import convolve
@@ -33,11 +33,16 @@ class CpuLowering(Lowering):
 
     def __init__(self, schedule: Schedule, network: Network) -> None:
         self.schedule, self.least_channels = schedule, schedule.target.lanes
-        self._narrow = schedule.settings.precision == Precision.FP16
-        self._halves = storable_as_halves(network) if self._narrow else set()
+        precision, self._narrow = schedule.settings.precision, None
+        if precision == Precision.FP16:
+            self._narrow = F16
+        elif precision == Precision.BF16 and schedule.target.multiplies_bfloats:
+            self._narrow = BF16
+        self._halves = set() if self._narrow is None else storable_as_halves(network)
 
     def stored_type(self, slot: OutputSlot) -> DType:
-        return F16 if slot in self._halves else slot.described.dtype
+        narrow = self._narrow if slot in self._halves else None
+        return slot.described.dtype if narrow is None else narrow
 
     def role_of(self, layer: Layer) -> Role:
         if isinstance(layer, layers.Attention | layers.Recurrent | layers.Scatter):
@@ -54,7 +59,7 @@ class CpuLowering(Lowering):
         # Products pack their own weights. Tables of embeddings are the other large ones.
         table = all(isinstance(slot.layer, layers.Gather) for slot in layer.outputs[0].readers)
         large = view.dtype == F32 and layer.value.size >= _LEAST_TABLE
-        if self._narrow and table and large and fits_halves(layer.value):
+        if self._narrow is F16 and table and large and fits_halves(layer.value):
             return arranged(self.schedule, view, range(view.rank), F16)
         return view
 
@@ -75,7 +80,7 @@ class CpuLowering(Lowering):
 
     def alone(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
         if isinstance(layer, layers.Attention):
-            return [attend(self.schedule, layer, inputs)]
+            return [attend(self.schedule, layer, inputs, self.stored_type(layer.outputs[0]))]
         if isinstance(layer, layers.Scatter):
             return [scatter(self.schedule, layer, inputs)]
         assert isinstance(layer, layers.Recurrent)

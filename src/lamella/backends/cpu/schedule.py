@@ -140,8 +140,9 @@ class Schedule:
         array = packed_weights.get(key)
         if array is None:
             sizes = tuple(map(int, shape))
-            array = self._reserve(math.prod(sizes) * dtype.itemsize).view(dtype).reshape(sizes)
-            array.fill(0)
+            memory = self._reserve(math.prod(sizes) * dtype.itemsize)
+            memory.fill(0)
+            array = memory.view(dtype).reshape(sizes)
             with np.errstate(all="ignore"):
                 fill(array)
             array.flags.writeable = False

@@ -1,4 +1,4 @@
-"""Choosing the float32 tensors that can be stored as halves."""
+"""Choosing the float32 tensors that can be stored in 16 bits."""
 
 import numpy as np
 

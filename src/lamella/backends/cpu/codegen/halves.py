@@ -37,9 +37,13 @@ def to_half(x: Value) -> Value:
     return (result | x.bits(_U32) >> 16 & 0x8000).cast(_U16).bits(_F16)
 
 
+def from_bfloat(bits: Value) -> Value:
+    return (bits.cast(_U32) << 16).bits(_F32)
+
+
 def to_bfloat(x: Value) -> Value:
     """The upper half of a float32, as uint16."""
-    if x.code.target.has("avx512bf16", "bf16"):
+    if x.code.target.has("avx512bf16", "bf16") and x.width % x.code.target.lanes == 0:
         narrow = f"<{x.width} x bfloat>"
         rounded = x.code.value(f"fptrunc {x} to {narrow}", _U16, x.width)
         return x.code.value(f"bitcast {narrow} {rounded.text} to {rounded.type}", _U16, x.width)

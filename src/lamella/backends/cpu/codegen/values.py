@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 BOOL, I8, I32, I64 = (np.dtype(t) for t in (np.bool_, np.int8, np.int32, np.int64))
 F16, F32, F64 = (np.dtype(t) for t in (np.float16, np.float32, np.float64))
 ADDRESS = np.dtype("V8")  # Stands for LLVM's `ptr`, where memory holds pointers.
+BF16 = np.dtype("V2")  # Stands for bfloat16, which NumPy lacks.
+_U16 = np.dtype(np.uint16)
 
 
 class Lanes(NamedTuple):
@@ -71,7 +73,7 @@ def _comparison(name: str) -> Callable[[Value, Operand], Value]:
 class Value:
     """A scalar or a vector. Scalars spread over the lanes of the vectors that they meet.
 
-    `//` and `%` are for counts and indices, which are never negative. Halves are a format for
+    `//` and `%` are for counts and indices, which are never negative. 16-bit floats are formats for
     memory only: loading one gives a float32.
     """
 
@@ -265,10 +267,7 @@ class Pointer(NamedTuple):
     def store(self, value: Value, lanes: Lanes | None = None) -> None:
         code = self.address.code
         width, active = lanes or Lanes(value.width, value.width)
-        value = (
-            value.cast(F16).bits(self._stored) if self.dtype == F16 else value.cast(self._stored)
-        )
-        value = value.spread(width)
+        value = self._as_stored(value).spread(width)
         if isinstance(active, Value):
             operands = [value, self._attributed, code.mask(Lanes(width, active))]
             name = f"llvm.masked.store.{suffix(value.dtype, width)}.p0"
@@ -299,11 +298,18 @@ class Pointer(NamedTuple):
         return self._loaded(code.value(call, zero.dtype, zero.width))
 
     def _loaded(self, stored: Value) -> Value:
+        if self.dtype == BF16:
+            return halves.from_bfloat(stored)
         return stored.bits(F16).cast(F32) if self.dtype == F16 else stored.cast(self.dtype)
+
+    def _as_stored(self, value: Value) -> Value:
+        if self.dtype == BF16:
+            return halves.to_bfloat(value.cast(F32))
+        return value.cast(F16).bits(_U16) if self.dtype == F16 else value.cast(self._stored)
 
     @property
     def _stored(self) -> DType:
-        return I8 if self.dtype == BOOL else np.dtype(np.int16) if self.dtype == F16 else self.dtype
+        return I8 if self.dtype == BOOL else _U16 if self.dtype in (F16, BF16) else self.dtype
 
     @property
     def _attributed(self) -> Value:

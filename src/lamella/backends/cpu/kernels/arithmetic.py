@@ -4,22 +4,23 @@ Each says how weights are stored, what rows are converted to, and what one step 
 The loops around them are the same for all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lamella.backends import Precision
-from lamella.backends.cpu.codegen import halves
 from lamella.backends.cpu.codegen.dots import dot_bfloats, dot_integers, regrouped
-from lamella.backends.cpu.codegen.values import F16, F32, I8, I32, Int, Lanes, Pointer, Value
+from lamella.backends.cpu.codegen.values import BF16, F16, F32, I8, I32, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.schedule import Kernel, Schedule
-from lamella.backends.cpu.target import Target
+from lamella.backends.cpu.target import Target, Tile
 from lamella.backends.strided.views import View
 from lamella.graph import Array, DType
+from lamella.sizes import Size, same
 
 U8, I16, U16 = (np.dtype(t) for t in (np.uint8, np.int16, np.uint16))
 _LARGEST_HALF = 65504
+LARGEST_SAFE_CODE = 128  # Two products of this and any 8-bit weight add up within 16 bits.
 
 # A step's number within its block, and a vector of weights for each of the tile's columns.
 Step = tuple[Int, list[Value]]
@@ -35,6 +36,15 @@ class Arithmetic:
     operand: DType = F32
     total: DType = F32
     group: int = 1  # The elements of the depth that one step takes.
+
+    @property
+    def speed(self) -> float:
+        """About how many times as fast as float32 it multiplies."""
+        return self.group
+
+    def tiles(self, target: Target) -> Sequence[Tile]:
+        """The register tiles to choose from, best first."""
+        return target.tiles
 
     def store_weights(self, weights: Array) -> Array:
         return weights
@@ -79,11 +89,12 @@ class _BFloats(Arithmetic):
 
         return weights.astype(np.float32).astype(ml_dtypes.bfloat16).view(U16)
 
-    def convert(self, x: Value) -> Value:
-        return halves.to_bfloat(x)
-
     def accumulate(self, total: Value, operands: Value, weights: Value) -> Value:
         return dot_bfloats(total, operands, weights)
+
+    @property
+    def _loaded(self) -> DType:
+        return U16
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,24 @@ class Integers(Arithmetic):
     @property
     def _loaded(self) -> DType:
         return I16 if self.operand == I16 else I8
+
+
+@dataclass(frozen=True)
+class _BytePairs(Integers):
+    """x86 without VNNI adds pairs of byte products in 16 bits, and saturates there.
+
+    That is exact if the weights have 7 bits, or if no code is above `LARGEST_SAFE_CODE`.
+    """
+
+    limits_codes: bool = False
+
+    @property
+    def speed(self) -> float:
+        return 2.6
+
+    def tiles(self, target: Target) -> Sequence[Tile]:
+        """AVX2 must find registers for a product and for a vector of ones."""
+        return target.tiles if target.lanes > 8 else (Tile(5, 2), Tile(8, 1))
 
 
 @dataclass(frozen=True)
@@ -131,15 +160,22 @@ class _Nibbles(Arithmetic):
 
 FLOATS = Arithmetic()
 HALVES = Arithmetic("_fp16", F16)
-BFLOATS = _BFloats("_bf16", U16, U16, F32, 2)
+BFLOATS = _BFloats("_bf16", U16, BF16, F32, 2)
 NIBBLES = _Nibbles("_int4", I32)
 WIDE_INTEGERS = Integers("_int8", I16, I16, I32, 2)
+_SMALL_WEIGHTS = _BytePairs("_int8", I8, U8, I32, 4)
+SMALL_CODES = _BytePairs("_int8", I8, U8, I32, 4, limits_codes=True)
 
 
-def arithmetic_for(schedule: Schedule, x: View, weights: View) -> Arithmetic:
-    """The fastest format that the operands' types and the user's precision allow."""
+def arithmetic_for(
+    schedule: Schedule, x: View, zero: View, weights: View, depth: Size
+) -> Arithmetic:
+    """The fastest format that the operands' types and the user's precision allow.
+
+    `zero` stands for zero in `x`, of which `depth` neighbours meet one column of weights.
+    """
     if x.dtype.kind in "iu":
-        return _integers(schedule.target, weights)
+        return _integers(schedule.target, zero, weights, depth)
     constant, precision = weights.constant(), schedule.settings.precision
     if constant is None:
         return FLOATS
@@ -156,13 +192,16 @@ def fits_halves(values: Array) -> bool:
     return bool(2**-10 <= largest <= _LARGEST_HALF)
 
 
-def _integers(target: Target, weights: View) -> Integers:
+def _integers(target: Target, zero: View, weights: View, depth: Size) -> Integers:
     if target.uses("avx512vnni", "avxvnni"):
         return Integers("_int8", I8, U8, I32, 4)
     if target.uses("dotprod"):
         return Integers("_int8", I8, I8, I32, 4)
-    # `vpmaddubsw` saturates at 16 bits, which weights of 7 bits cannot reach.
-    constant = weights.constant() if target.multiplies_byte_pairs else None
-    if constant and constant[1].min(initial=0) >= -64 and constant[1].max(initial=0) <= 64:
-        return Integers("_int8", I8, U8, I32, 4)
+    if target.multiplies_byte_pairs:
+        constant, point = weights.constant(), zero.constant()
+        if constant and constant[1].min(initial=0) >= -64 and constant[1].max(initial=0) <= 64:
+            return _SMALL_WEIGHTS
+        # Such a zero point follows a ReLU, whose results are seldom in the top half of their range.
+        if point and point[1] == np.iinfo(zero.dtype).min and same(depth % 4, 0):
+            return SMALL_CODES
     return Integers("_int8", I8, I16, I32, 2)

@@ -16,6 +16,7 @@ from lamella.backends.cpu.kernels.formula import contiguous
 from lamella.backends.cpu.kernels.tile import Sums, row_starts, row_tiles
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.strided.views import View
+from lamella.graph import DType
 from lamella.layers.attention import Attention, Causality
 from lamella.sizes import ceil_divide, maximum, product, round_up, same
 
@@ -23,11 +24,11 @@ _KEY_TILES = 32  # Tiles of keys in one block, whose scores stay in the level-1 
 _FEW_QUERIES = 3
 
 
-def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View]) -> View:
+def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View], dtype: DType) -> View:
     q, keys, values = (contiguous(schedule, view) for view in inputs[:3])
     mask = inputs[3].broadcast((*q.shape[:3], keys.shape[2])) if len(inputs) > 3 else None
     # Heads lie side by side in each token, as the product that follows wants them.
-    output = View.dense((*q.shape[:3], values.shape[3]), F32, (0, 2, 1, 3))
+    output = View.dense((*q.shape[:3], values.shape[3]), dtype, (0, 2, 1, 3))
     with schedule.kernel("attention") as k:
         tile = k.target.tiles[0]
         block = tile.vectors * k.target.lanes

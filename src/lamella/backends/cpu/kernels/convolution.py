@@ -11,9 +11,10 @@ from lamella.backends.cpu.kernels.arithmetic import (
     Integers,
     arithmetic_for,
 )
-from lamella.backends.cpu.kernels.contraction import Border, Contraction, Span, contract
+from lamella.backends.cpu.kernels.contraction import contract
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.formula import contiguous, copy
+from lamella.backends.cpu.kernels.problem import Border, Contraction, Span
 from lamella.backends.cpu.kernels.sliding import convolve_depthwise
 from lamella.backends.cpu.kernels.zero_points import correction, padding_row, zero_point
 from lamella.backends.cpu.schedule import Schedule
@@ -39,7 +40,8 @@ def convolve(
     axes, groups = layer.geometry(x.shape, window), int(layer.groups)
     order = layer.channels_last(x.rank)
     x = x.permuted(order).sliced(-1, 0, depth * groups)
-    arithmetic, zero = arithmetic_for(schedule, x, weights), zero_point(schedule, x, extra)
+    zero = zero_point(schedule, x, extra)
+    arithmetic = arithmetic_for(schedule, x, zero, weights, depth)
     integers = isinstance(arithmetic, Integers)
     bias = extra[0] if extra and not integers else None
 
@@ -108,7 +110,7 @@ def _overhangs(axis: WindowAxis) -> bool:
 
 def _pad(schedule: Schedule, x: View, zero: View, axes: Sequence[WindowAxis]) -> View:
     """A copy with the padding in it: floats as float32 in the same order, codes channels last."""
-    dtype, order = (F32, x.order) if x.dtype.kind == "f" else (x.dtype, None)
+    dtype, order = (x.dtype, None) if x.dtype.kind in "iu" else (F32, x.order)
     spatial = [maximum(axis.reach, axis.pre + axis.size) for axis in axes]
     whole = interior = View.dense((x.shape[0], *spatial, x.shape[-1]), dtype, order)
     for number, axis in enumerate(axes, 1):

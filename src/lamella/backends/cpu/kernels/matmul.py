@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from lamella.backends.cpu.codegen.values import F32
 from lamella.backends.cpu.kernels.arithmetic import NIBBLES, Integers, arithmetic_for
-from lamella.backends.cpu.kernels.contraction import Contraction, Span, contract
+from lamella.backends.cpu.kernels.contraction import contract
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.formula import contiguous, copy
+from lamella.backends.cpu.kernels.problem import Contraction, Span
 from lamella.backends.cpu.kernels.zero_points import correction, zero_point
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.strided.fusion import Fusion
@@ -20,9 +21,10 @@ def multiply(
     """The third input is the bias of a float product, or the zero point of an integer one."""
     a, b, *extra = inputs
     a, b, order = as_matrices(a, b, len(fusion.shape))
-    arithmetic, bias = arithmetic_for(schedule, a, b), extra[0] if extra else None
+    zero, bias = zero_point(schedule, a, extra), extra[0] if extra else None
+    arithmetic = arithmetic_for(schedule, a, zero, b, a.shape[-1])
     if isinstance(arithmetic, Integers):
-        bias = correction(schedule, zero_point(schedule, a, extra), arithmetic.shift(a.dtype), b, 1)
+        bias = correction(schedule, zero, arithmetic.shift(a.dtype), b, 1)
         bias = bias and bias.split(-1, 1, b.shape[-1])
     epilogue = Epilogue(fusion, order, bias, arithmetic.total)
     leading = [axis.extent for axis in epilogue.rows]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from lamella.backends.cpu.codegen.function import dot
 from lamella.backends.cpu.codegen.values import F32, I64, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.kernels.matmul import multiply
-from lamella.backends.cpu.kernels.tile import Sums, pack
+from lamella.backends.cpu.kernels.packing import pack
+from lamella.backends.cpu.kernels.tile import Sums
 from lamella.backends.cpu.render import Scope
 from lamella.backends.cpu.schedule import Failure, Kernel, Schedule
 from lamella.backends.strided.accesses import Accesses

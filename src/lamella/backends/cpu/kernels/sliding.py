@@ -47,15 +47,16 @@ def convolve_depthwise(
     taps = weights.permuted([*range(2, weights.rank), 0])
     taps = arranged(schedule, taps, range(taps.rank), F32)
     operation = _Operation("depthwise", 0, lambda total, x, weight: x.fma(weight, total), taps)
-    if x.dtype.kind != "f":
+    if x.dtype.kind in "iu":
         operation.name, operation.zero = "depthwise_int8", zero
     _slide(schedule, operation, x, axes, epilogue)
 
 
 def pool(schedule: Schedule, layer: Pooling, inputs: Sequence[View], fusion: Fusion) -> View:
     order = layer.channels_last(inputs[0].rank)
-    axes, dtype = layer.geometry(inputs[0].shape, layer.window), inputs[0].dtype
-    epilogue = Epilogue(fusion, order, None, F32 if dtype.kind == "f" else dtype)
+    axes = layer.geometry(inputs[0].shape, layer.window)
+    dtype = inputs[0].dtype if inputs[0].dtype.kind in "biu" else F32
+    epilogue = Epilogue(fusion, order, None, dtype)
     if layer.average_share:
         counted = [layer.counted(axis) for axis in axes]
         operation = _Operation("average_pooling", 0, Value.__add__, counted=counted)

@@ -1,36 +1,31 @@
 """The register tile: the innermost loop of every matrix product here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-
-import numpy as np
 
 from lamella.backends.cpu.codegen.function import Variable
 from lamella.backends.cpu.codegen.processor import in_order
 from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, smaller
 from lamella.backends.cpu.kernels.arithmetic import FLOATS, Arithmetic
-from lamella.backends.cpu.kernels.formula import copy, fill
-from lamella.backends.cpu.schedule import Kernel, Schedule
+from lamella.backends.cpu.schedule import Kernel
 from lamella.backends.cpu.target import Target, Tile
-from lamella.backends.strided.views import View
-from lamella.graph import Array
-from lamella.sizes import Size, ceil_divide, hint, product
+from lamella.sizes import Size, ceil_divide, hint
 
 _UNROLL = 4
 _FINE_BITS = 4  # A prefetcher counts in fractions of an element.
 _CHAINS = 8  # Independent sums that keep two multiply-add units of four cycles' latency busy.
 
 
-def choose_tile(target: Target, rows: Size, columns: Size) -> Tile:
+def choose_tile(target: Target, rows: Size, columns: Size, arithmetic: Arithmetic) -> Tile:
     """The tile that takes the fewest cycles, counting what it computes past the edges."""
+    tiles = arithmetic.tiles(target)
 
     def cycles(tile: Tile) -> float:
         whole, rest = divmod(max(hint(rows), 1), tile.rows)
         panels = hint(ceil_divide(columns, tile.vectors * target.lanes))
         total = whole * _cycles(tile) + (_cycles(Tile(rest, tile.vectors)) if rest else 0)
-        return total * panels * (1 + 0.05 * target.tiles.index(tile))
+        return total * panels * (1 + 0.05 * tiles.index(tile))
 
-    return min(target.tiles, key=cycles)
+    return min(tiles, key=cycles)
 
 
 def _cycles(tile: Tile) -> float:
@@ -59,7 +54,7 @@ class Sums:
         """Add `depth` steps' products. A row's steps lie `step` apart, and the panel is dense."""
         arithmetic, panel, rows = self.arithmetic, panel.settled(), [row.settled() for row in rows]
         # Tiles at the edges do little of the work, and unrolled they would be most of the code.
-        whole = (len(self.cells), len(self.cells[0])) in self.k.target.tiles
+        whole = (len(self.cells), len(self.cells[0])) in arithmetic.tiles(self.k.target)
         unroll = _UNROLL if whole else 1
         for start, block in arithmetic.steps(self.k, panel, depth, self.width, unroll):
             starts = [row + start * step for row in rows]
@@ -122,55 +117,3 @@ def row_starts(first: Pointer, stride: Int, height: int, real: Int) -> list[Poin
     """The rows of a tile from `row_tiles`, where they are evenly spaced."""
     spare = not isinstance(real, int)
     return [first + (smaller(row, real - 1) if spare else row) * stride for row in range(height)]
-
-
-def pack(
-    schedule: Schedule, matrices: View, depth_axes: int, width: int, arithmetic: Arithmetic = FLOATS
-) -> View:
-    """[..., *depth, columns] as [..., panels, steps, width * group]: a tile reads one stream.
-
-    The weights that one lane takes in a step are neighbours, and zeros fill up the last step.
-    """
-    *others, columns = matrices.shape
-    batch, group, dtype = others[: len(others) - depth_axes], arithmetic.group, arithmetic.weight
-    depth = product(others[len(batch) :])
-    panels, steps = ceil_divide(columns, width), ceil_divide(depth, group)
-    shape = (*batch, panels, steps, width * group)
-
-    if constant := matrices.constant():
-        key, elements = constant
-
-        def arrange(array: Array) -> None:
-            for panel, into in enumerate(np.moveaxis(array, len(batch), 0)):
-                part = arithmetic.store_weights(elements[..., panel * width : (panel + 1) * width])
-                interleave(part.reshape(*into.shape[:-2], depth, part.shape[-1]), into, group)
-
-        return schedule.packed((key, depth_axes, width, arithmetic), shape, arrange, dtype)
-
-    packed = View.dense(shape, dtype)
-    if group > 1:
-        padded = View.dense((*batch, steps * group, panels * width), dtype)
-        fill(schedule, padded, 0)
-        inside = padded.sliced(-2, 0, depth).sliced(-1, 0, columns).reshaped(matrices.shape)
-        assert inside is not None
-        copy(schedule, matrices, inside)
-        source = padded.split(-1, panels, width).split(-3, steps, group)
-        order = [*range(len(batch)), -2, -4, -1, -3]
-        copy(schedule, source.permuted(order), packed.split(-1, width, group))
-        return packed
-    target = View.dense((*batch, panels, *others[len(batch) :], width), dtype)
-    target, last = replace(target, buffer=packed.buffer), len(others) + 1
-    target = target.permuted([*range(len(batch)), *range(len(batch) + 1, last), len(batch), last])
-    whole = columns // width
-    rest = columns - whole * width
-    copy(schedule, matrices.split(-1, whole, width), target.sliced(-2, 0, whole))
-    tail = matrices.sliced(-1, whole * width, rest).split(-1, 1, rest)
-    copy(schedule, tail, target.sliced(-2, whole, 1).sliced(-1, 0, rest))
-    return packed
-
-
-def interleave(matrix: Array, panel: Array, group: int) -> None:
-    """Write [..., depth, columns] into a panel [..., steps, width * group]."""
-    for member in range(group):
-        rows = matrix[..., member::group, :]
-        panel[..., : rows.shape[-2], member : rows.shape[-1] * group : group] = rows

@@ -25,11 +25,11 @@ from lamella.backends.cpu.kernels.arithmetic import (
     fits_halves,
 )
 from lamella.backends.cpu.kernels.epilogue import Epilogue
+from lamella.backends.cpu.kernels.packing import interleave
 from lamella.backends.cpu.kernels.tile import (
     Prefetcher,
     Sums,
     choose_tile,
-    interleave,
     row_starts,
     row_tiles,
 )
@@ -137,7 +137,7 @@ def choose(
         products = points * channels * int(round_up(filters, lanes))
         transforms = points * (channels + filters) / lanes * _TRANSFORM_CYCLES if size else 0
         streaming = products * arithmetic.weight.itemsize / _BYTES_PER_CYCLE
-        multiplying = tiles * products / (2 * lanes * arithmetic.group)
+        multiplying = tiles * products / (2 * lanes * arithmetic.speed)
         return max(multiplying, streaming) + tiles * transforms
 
     return min((None, *(Plan(size, own) for size in sizes)), key=cycles)
@@ -173,7 +173,7 @@ class _Winograd:
         self.filters, self.channels = map(int, weights.shape[:2])
         self.grid = [x.shape[0], *(ceil_divide(axis.output, size) for axis in axes)]
         self.tiles = product(self.grid)
-        self.tile = choose_tile(schedule.target, self.tiles, self.filters)
+        self.tile = choose_tile(schedule.target, self.tiles, self.filters, self.arithmetic)
         self.width = self.tile.vectors * schedule.target.lanes
         line = _GAP * self.arithmetic.group
         self.point_stride = int(round_up(self.channels, line)) | line

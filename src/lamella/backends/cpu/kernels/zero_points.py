@@ -30,7 +30,7 @@ def padding_row(schedule: Schedule, zero: View, count: int) -> View:
     if constant := zero.constant():
         value = constant[1]
         key = ("padding", count, zero.dtype.name, value.item())
-        return schedule.packed(key, (count,), lambda array: array.fill(value), zero.dtype)
+        return schedule.packed(key, (count,), lambda array: np.copyto(array, value), zero.dtype)
     row = View.dense((count,), zero.dtype)
     copy(schedule, zero.broadcast(row.shape), row)
     return row

@@ -1,0 +1,206 @@
+"""Reading the rows of a contraction, a tile at a time.
+
+A row is some *runs* of evenly spaced elements: one for a MatMul, and one for each tap or line of
+taps of a convolution. Nothing is copied into a matrix first. Where windows reach the padding, a
+small table holds the address of each tap, or that of a pixel of zeros.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+from lamella.backends.cpu.codegen.dots import regrouped
+from lamella.backends.cpu.codegen.function import Odometer, dot
+from lamella.backends.cpu.codegen.values import (
+    ADDRESS,
+    BOOL,
+    I32,
+    I64,
+    Int,
+    Lanes,
+    Pointer,
+    Value,
+)
+from lamella.backends.cpu.kernels.arithmetic import LARGEST_SAFE_CODE, NIBBLES, SMALL_CODES
+from lamella.backends.cpu.kernels.problem import Contraction, Span, merged
+from lamella.backends.cpu.kernels.tile import Prefetcher, Sums
+from lamella.backends.cpu.schedule import Kernel
+from lamella.backends.cpu.target import Tile
+from lamella.backends.strided.views import View
+from lamella.sizes import hint, maximum, product, round_up, same
+
+_LINE = 64
+_MOST_UNROLLED_TAPS = 9
+_SHORT_RUN = 16  # Steps. Narrow operands in shorter runs are worth joining into one.
+
+
+class Rows:
+    """Rows that a tile multiplies where they lie."""
+
+    least_columns = 1  # What a task should multiply each row by, for reading it to be worthwhile.
+
+    def __init__(self, k: Kernel, problem: Contraction, tile: Tile, packed: View) -> None:
+        self.k, self.problem, self.packed = k, problem, packed
+        self.spans = list(problem.rows) if problem.borders else merged(problem.rows)
+        # Each block of 4-bit weights has its own scales, and so is a run of its own.
+        self.depth = problem.depth if problem.arithmetic is NIBBLES else merged(problem.depth)
+        self._table = k.scratch(problem.taps * tile.rows, ADDRESS)
+
+    def begin(self, source: Pointer, first: Int) -> None:
+        """Start a task at this row."""
+        self._source = source
+        self._odometer = Odometer(self.k, self.k.sizes([x.extent for x in self.spans]), first)
+
+    def advance(self, height: int, real: Int) -> None:
+        """Find the next tile's rows. Those after the `real` ones repeat the last."""
+        k, borders, odometer = self.k, self.problem.borders, self._odometer
+        strides = k.sizes([span.stride for span in self.spans])
+        self._height, self._starts = height, []
+        for row in k.range(height) if borders else range(height):
+            position = odometer.digits
+            self._starts.append(self._source + dot(position, strides))
+            if borders:
+                self._list_taps(self._starts[-1], position[-len(borders) :], row)
+            odometer.advance(1 if isinstance(real, int) else k.integer(row + 1 < real).cast(I64))
+
+    def prepare(self, group: Int, is_new: Value) -> None:
+        """Turn to this group's channels, unless the last panel read the same ones."""
+        self._offset = group * self.k.size(self.problem.group_stride)
+
+    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
+        k, group = self.k, self.problem.arithmetic.group
+        extent, stride = k.sizes(self.depth[-1])
+        runs = self.problem.taps * product(span.extent for span in self.depth[:-1])
+        run_size = k.size(product(self.packed.shape[-2:]) // maximum(runs, 1))
+        for number, rows in self._runs():
+            weights = panel + number * run_size
+            sums.multiply(rows, weights, extent // group, step=stride * group, prefetcher=ahead)
+
+    def _list_taps(self, start: Pointer, pixel: Sequence[Int], row: Int) -> None:
+        k, borders, padding = self.k, self.problem.borders, self.problem.padding
+        assert padding is not None
+        windows = [border.axis.window for border in borders]
+        unrolled = enumerate(itertools.product(*map(range, windows)))
+        few = self.problem.taps <= _MOST_UNROLLED_TAPS
+        for number, tap in unrolled if few else _counted(k, windows):
+            inside, address = k.constant(True, BOOL), start
+            for (axis, stride), output, t in zip(borders, pixel, tap, strict=True):
+                shift = t * axis.dilation - k.size(axis.pre)
+                place = k.integer(output * axis.stride + shift)
+                inside &= place.compare("lt", k.size(axis.size), unsigned=True)
+                address += shift * k.size(stride)
+            chosen = inside.select(address.address, k.pointer(padding).address)
+            (self._table + row + number * self._height).store(chosen)
+
+    def _runs(self) -> Iterator[tuple[Int, list[Pointer]]]:
+        """Loop over the runs. Yield each one's number, and where it starts in each row."""
+        k, dtype = self.k, self.problem.source.dtype
+        if self.problem.borders:
+            for tap in k.range(self.problem.taps):
+                entries = self._table + tap * self._height
+                yield tap, [(entries + n).follow(dtype) + self._offset for n in range(self._height)]
+            return
+        extents, strides = (k.sizes([span[n] for span in self.depth[:-1]]) for n in (0, 1))
+        for number, position in _counted(k, extents):
+            shift = dot(position, strides) + self._offset
+            yield number, [start + shift for start in self._starts]
+
+
+class StagedRows(Rows):
+    """Rows that are first converted to the operands' type, each into one run in scratch memory."""
+
+    least_columns = 64
+
+    def __init__(self, k: Kernel, problem: Contraction, tile: Tile, packed: View) -> None:
+        super().__init__(k, problem, tile, packed)
+        if not same(self.depth[-1].stride, 1):
+            self.depth = [*self.depth, Span(1, 1)]
+        length = problem.taps * product(span.extent for span in self.depth)
+        self._stride = round_up(length, 2 * _LINE) + _LINE * 3  # An odd number of lines.
+        self._stage = k.scratch(tile.rows * self._stride, problem.arithmetic.operand)
+
+    def prepare(self, group: Int, is_new: Value) -> None:
+        super().prepare(group, is_new)
+        for _ in self.k.when(is_new):
+            self._convert()
+
+    def _convert(self) -> None:
+        """A run's last vector is stored whole, with zeros that the next run overwrites."""
+        k, extent = self.k, self.k.size(self.depth[-1].extent)
+        itemsize = max(self._stage.dtype.itemsize, self.problem.source.dtype.itemsize)
+        for number, rows in self._runs():
+            for start, lanes in k.vectors(extent, width=k.target.lanes * 4 // itemsize):
+                vectors = [self.problem.arithmetic.convert((x + start).load(lanes)) for x in rows]
+                self._keep(vectors, number * extent + start, lanes)
+
+    def _keep(self, vectors: Sequence[Value], place: Int, lanes: Lanes) -> None:
+        for row, vector in zip(self._rows_in(self._stage), vectors, strict=True):
+            (row + place).store(vector)
+
+    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
+        steps, group = self.k.size(self.packed.shape[-2]), self.problem.arithmetic.group
+        sums.multiply(self._rows_in(self._stage), panel, steps, step=group, prefetcher=ahead)
+
+    def _rows_in(self, stage: Pointer) -> list[Pointer]:
+        return [stage + row * self.k.size(self._stride) for row in range(self._height)]
+
+
+class SplitRows(StagedRows):
+    """Codes as the sum of a part that is safe to multiply, and an excess that is mostly zero.
+
+    The steps at which any of the tile's rows has an excess are listed, and done a second time.
+    """
+
+    def __init__(self, k: Kernel, problem: Contraction, tile: Tile, packed: View) -> None:
+        super().__init__(k, problem, tile, packed)
+        self._excess = k.scratch(tile.rows * self._stride, self._stage.dtype)
+        self._steps, self._count = k.scratch(self._stride // 4, I64), k.variable(0)
+
+    def _convert(self) -> None:
+        self._count.value = self.k.integer(0)
+        super()._convert()
+
+    def _keep(self, vectors: Sequence[Value], place: Int, lanes: Lanes) -> None:
+        k = self.k
+        safe = [x.intrinsic("umin", LARGEST_SAFE_CODE) for x in vectors]
+        super()._keep(safe, place, lanes)
+        excess = [x - part for x, part in zip(vectors, safe, strict=True)]
+        by_step = regrouped(functools.reduce(operator.or_, excess), I32)
+        wanted = by_step.differs(0) & k.mask(Lanes(by_step.width, lanes.active // 4))
+        for _ in k.when(wanted.fold(operator.or_)):
+            for row, vector in zip(self._rows_in(self._excess), excess, strict=True):
+                (row + place).store(vector)
+            for step in range(wanted.width):
+                (self._steps + self._count.value).store(k.integer(place // 4 + step))
+                self._count.value += wanted.lane(step).cast(I64)
+
+    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
+        super().multiply(sums, panel, ahead)
+        for entry in self.k.range(self._count.value):
+            start = (self._steps + entry).load() * 4
+            rows = [row + start for row in self._rows_in(self._excess)]
+            sums.multiply(rows, panel + start * sums.width, 1)
+
+
+def rows_of(k: Kernel, problem: Contraction, tile: Tile, packed: View) -> Rows:
+    """Rows are read in place if they hold operands already, and each step's are neighbours."""
+    arithmetic, (*others, run) = problem.arithmetic, merged(problem.depth)
+    if arithmetic is SMALL_CODES:
+        return SplitRows(k, problem, tile, packed)
+    ready = problem.source.dtype == arithmetic.operand
+    if ready and arithmetic.group > 1:
+        whole_steps = same(run.stride, 1) and same(run.extent % arithmetic.group, 0)
+        short = hint(run.extent) < _SHORT_RUN * arithmetic.group and (others or problem.borders)
+        ready = whole_steps and not short
+    return (Rows if ready else StagedRows)(k, problem, tile, packed)
+
+
+def _counted(k: Kernel, extents: Sequence[Int]) -> Iterator[tuple[Int, Sequence[Int]]]:
+    """Nested loops. Yield the number of each position, and the position."""
+    if not extents:
+        yield 0, ()
+        return
+    for number, outer in _counted(k, extents[:-1]):
+        for index in k.range(extents[-1]):
+            yield number * extents[-1] + index, (*outer, index)
