@@ -9,9 +9,13 @@ from lamella.errors import ModelError
 from lamella.text import suggestion
 
 
-@functools.lru_cache(maxsize=1024)  # Planning makes layers by the thousand, in a few ways only.
 def check_arguments(cls: Any, positional: int, keywords: tuple[str, ...]) -> None:
     """Raise ModelError if `cls` cannot be called with so many arguments and these keywords."""
+    _check(cls, positional, keywords)
+
+
+@functools.lru_cache(maxsize=1024)  # Planning makes layers by the thousand, in a few ways only.
+def _check(cls: Any, positional: int, keywords: tuple[str, ...]) -> None:
     constructor = _no_attributes if cls.__init__ is object.__init__ else cls.__init__
     signature = inspect.signature(constructor, follow_wrapped=False)
     try:
