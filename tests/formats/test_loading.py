@@ -53,6 +53,9 @@ def test_paths_and_bytes_give_the_same_network(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html></html>", "web page"),
         (b"PK\x03\x04 archive", "PyTorch"),
+        (b' {"model_type": "bert"}', "JSON"),
+        (b'\x10\0\0\0\0\0\0\0{"weight":', "safetensors"),
+        (b"\x89PNG\r\n", "PNG picture"),
         (b"plain words", "not an ONNX model"),
     ],
 )
@@ -60,6 +63,14 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
     (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(ModelError, match=message):
         lamella.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("content", "name"), [(b"\x1c\0\0\0TFL3", "tflite"), (b'<net name="a">', "openvino")]
+)
+def test_another_format_that_is_read_as_onnx_is_named(content, name):
+    with pytest.raises(ModelError, match=f'not an ONNX model.*format="{name}"'):
+        lamella.load(content, format="onnx")
 
 
 def test_a_file_cut_anywhere_is_refused():

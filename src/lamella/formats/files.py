@@ -42,6 +42,10 @@ class ModelFile:
     def suffix(self) -> str:
         return self.path.suffix.lower() if self.path else ""
 
+    @property
+    def size(self) -> int:
+        return self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
+
     @once
     def head(self) -> bytes:
         """The first bytes, with a byte-order mark undone, for telling formats apart."""
@@ -53,8 +57,9 @@ class ModelFile:
             return self.source[:limit]
         try:
             if limit is None:
-                size = self.source.stat().st_size
-                limits.current().check("memory_bytes", size, "a file of the model has {} bytes")
+                limits.current().check(
+                    "memory_bytes", self.size, "a file of the model has {} bytes"
+                )
             with self.source.open("rb") as stream:
                 return stream.read(limit)
         except OSError as error:

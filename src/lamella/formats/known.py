@@ -120,6 +120,31 @@ _FAILED_DOWNLOADS = [
     (Signs([], rb"(?i)\s*<(?:!doctype html|html)"), "a web page; download the raw file"),
 ]
 
+_INPUT = "the model comes first, and its inputs after it"
+
+# What else people pass for an ONNX model.
+_LOOKALIKES = [
+    (Signs([], rb"\s*<"), "a web page or XML; download the raw model file"),
+    (Signs([], rb"\s*\{"), "JSON; give the .onnx file"),
+    (
+        Signs([], rb"PK\x03\x04"),
+        "a zip archive or a PyTorch checkpoint; unpack it or export it to ONNX",
+    ),
+    (Signs([], rb"\x1f\x8b"), "a gzip archive; unpack it"),
+    (Signs([], rb"\xff\xd8\xff"), f"a JPEG picture; {_INPUT}"),
+    (Signs([], rb"\x89PNG"), f"a PNG picture; {_INPUT}"),
+    (Signs([], rb"\x93NUMPY"), f"a NumPy array; {_INPUT}"),
+    (Signs([], rb"GGUF"), "a GGUF file; use an ONNX export of the model"),
+    (
+        Signs([], rb".{4}ORTM"),
+        "in ONNX Runtime's own format; use the .onnx file that it was made from",
+    ),
+    (
+        Signs([], rb'.{8}\{"'),
+        "a safetensors file, which has weights but no graph; use an ONNX export",
+    ),
+]
+
 
 class Part(NamedTuple):
     """Which file of which format something is."""
@@ -146,3 +171,15 @@ def refuse_failed_download(file: ModelFile) -> None:
     for signs, advice in _FAILED_DOWNLOADS:
         if signs.in_content(file):
             raise ModelError(f"{file.name} is {advice}")
+
+
+def refuse_lookalike(file: ModelFile) -> None:
+    """Say what a file that does not parse as ONNX is, if its first bytes tell."""
+    others = [
+        (format.model, f'in {format.title} format; load it with format="{name}"')
+        for name, format in FORMATS.items()
+        if name != "onnx"
+    ]
+    for signs, advice in (*others, *_LOOKALIKES):
+        if signs.in_content(file):
+            raise ModelError(f"{file.name} is not an ONNX model: it is {advice}")

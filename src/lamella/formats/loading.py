@@ -111,7 +111,7 @@ def _run_reader(format: Format, files: list[ModelFile]) -> tuple[Network, list[P
     reader = pkgutil.resolve_name(format.reader)
     try:
         if format is FORMATS["onnx"]:  # Only reading such a model tells which files it has.
-            network, paths = reader(files[0].source)
+            network, paths = reader(files[0])
             return network, paths
         arguments = files if format.weights is None else [*files, None][:2]
         return reader(*arguments), [file.path for file in files if file.path]

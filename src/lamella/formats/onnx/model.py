@@ -7,6 +7,8 @@ from onnx import ModelProto
 
 from lamella import limits
 from lamella.errors import ModelError
+from lamella.formats.files import ModelFile
+from lamella.formats.known import refuse_lookalike
 from lamella.formats.onnx.expansion import check_expansion
 from lamella.formats.onnx.scope import Model, Scope, opsets_of
 from lamella.formats.onnx.tensors import TensorReader
@@ -15,29 +17,12 @@ from lamella.graph.metadata import Metadata
 
 _LARGEST = 2**31  # Bytes in a protobuf message.
 
-# What people pass by mistake: the marks of such a file, their offset, and the advice.
-_LOOKALIKES = [
-    (b"version https://git-lfs", 0, "a Git LFS pointer; run `git lfs pull` to get the model"),
-    (b"<", 0, "a web page or XML; download the raw model file"),
-    (b"{", 0, "JSON; give the .onnx file"),
-    (b"PK\x03\x04", 0, "a zip archive or a PyTorch checkpoint; unpack it or export it to ONNX"),
-    (b"\x1f\x8b", 0, "a gzip archive; unpack it"),
-    (b"\x89HDF", 0, "an HDF5 file; convert it to ONNX"),
-    (b"\xff\xd8\xff", 0, "a JPEG picture; the model comes first, and its inputs after it"),
-    (b"\x89PNG", 0, "a PNG picture; the model comes first, and its inputs after it"),
-    (b"\x93NUMPY", 0, "a NumPy array; the model comes first, and its inputs after it"),
-    (b"GGUF", 0, "a GGUF file; use an ONNX export of the model"),
-    (b"TFL3", 4, "a TensorFlow Lite model; convert it to ONNX"),
-    (b"ORTM", 4, "in ONNX Runtime's own format; use the .onnx file that it was made from"),
-    (b'{"', 8, "a safetensors file, which has weights but no graph; use an ONNX export"),
-]
 
-
-def read_onnx(source: Path | bytes) -> tuple[Network, list[Path]]:
+def read_onnx(file: ModelFile) -> tuple[Network, list[Path]]:
     """The network in an ONNX model, and the files that it was read from."""
-    proto = _parse(source)
+    proto = _parse(file)
     check_expansion(proto)
-    tensors = TensorReader(source if isinstance(source, Path) else None)
+    tensors = TensorReader(file.path)
     scope = Scope(Model(proto, tensors), Network(), opsets_of(proto.opset_import))
     try:
         scope.read_graph(proto.graph)
@@ -66,27 +51,21 @@ def _metadata(proto: ModelProto) -> Metadata:
     return metadata
 
 
-def _parse(source: Path | bytes) -> ModelProto:
-    what = str(source) if isinstance(source, Path) else "the model given as bytes"
-    size = source.stat().st_size if isinstance(source, Path) else len(source)
-    if size == 0:
-        raise ModelError(f"{what} is empty; download or export it again")
+def _parse(file: ModelFile) -> ModelProto:
+    size = file.size
     if size >= _LARGEST:
-        raise ModelError(f"{what} is larger than ONNX's 2 GB; export it with external data")
+        raise ModelError(f"{file.name} is larger than ONNX's 2 GB; export it with external data")
     limits.current().check("memory_bytes", size, "the file has {} bytes")
-    content = source.read_bytes() if isinstance(source, Path) else source
     proto = ModelProto()
     try:
-        proto.ParseFromString(content)
+        proto.ParseFromString(file.content())
     except (DecodeError, UnicodeDecodeError):
         proto.Clear()
     # The opsets come after the graph, so a file that ends between them parses, but lacks them.
     if proto.HasField("graph") and (proto.opset_import or proto.ir_version in (1, 2)):
         return proto
-    for mark, offset, advice in _LOOKALIKES:
-        if content[offset : offset + 256].lstrip().startswith(mark):
-            raise ModelError(f"{what} is not an ONNX model: it is {advice}")
+    refuse_lookalike(file)
     raise ModelError(
-        f"{what} is cut short, damaged or not an ONNX model ({size:,} bytes); "
+        f"{file.name} is cut short, damaged or not an ONNX model ({size:,} bytes); "
         "download or export it again"
     )
