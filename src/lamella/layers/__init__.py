@@ -5,11 +5,13 @@ from lamella.layers.activation import Activation, ActivationKind
 from lamella.layers.attention import Attention, Causality
 from lamella.layers.best_detections import BestDetections
 from lamella.layers.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
-from lamella.layers.cast import BitCast, Cast, CastLike, Widen
+from lamella.layers.cast import BitCast, Cast, CastLike, CastRounding, Widen
 from lamella.layers.containers import (
     ConcatFromSequence,
     OptionalAccess,
+    OptionalOperation,
     SequenceAccess,
+    SequenceOperation,
     SplitToSequence,
 )
 from lamella.layers.control import If, Loop, SequenceMap
@@ -21,7 +23,7 @@ from lamella.layers.dla import check_dla
 from lamella.layers.elementwise import Elementwise, Formula, Operation
 from lamella.layers.fake_quantization import FakeQuantization
 from lamella.layers.generate import Range, Shape
-from lamella.layers.image_decoder import ImageDecoder
+from lamella.layers.image_decoder import ImageDecoder, PixelFormat
 from lamella.layers.indexing import (
     Gather,
     GatherElements,
@@ -34,13 +36,13 @@ from lamella.layers.integer_lstm import add_quantized_lstm
 from lamella.layers.interpolation import Interpolation
 from lamella.layers.joining import Concat, Split
 from lamella.layers.linear_attention import LinearAttention
+from lamella.layers.local_response import LocalResponseNormalization
 from lamella.layers.matmul import MatMul
 from lamella.layers.movement import Expand, Slice, Tile, Transpose
 from lamella.layers.normalization import (
     BatchNormalization,
     GroupNormalization,
     InstanceNormalization,
-    LocalResponseNormalization,
     Normalization,
     NormalizationKind,
 )
@@ -50,21 +52,23 @@ from lamella.layers.patches import ColumnsToImage
 from lamella.layers.pooling import Pooling, PoolingIndices, PoolingKind
 from lamella.layers.quantization import Dequantize, Quantize
 from lamella.layers.quantized_products import QuantizedConvolution, QuantizedMatMul
-from lamella.layers.random import Multinomial, Random
+from lamella.layers.random import Distribution, Multinomial, Random
 from lamella.layers.ranking import ArgExtreme, TopK
-from lamella.layers.recurrent import Recurrent, RecurrentKind
-from lamella.layers.reduction import Cumulative, Reduce, ReduceOperation
+from lamella.layers.recurrent import Direction, GateFunction, Recurrent, RecurrentKind
+from lamella.layers.reduction import Accumulation, Cumulative, Reduce, ReduceOperation
 from lamella.layers.regions import RoiAlign, RoiPooling
 from lamella.layers.relabel import Relabel
 from lamella.layers.reshaping import Flatten, Identity, Reshape, Reshaping, Squeeze, Unsqueeze
-from lamella.layers.resize import Resize
+from lamella.layers.resize import AspectPolicy, Coordinates, Resize, Rounding
 from lamella.layers.routing import Merge, Switch
-from lamella.layers.sampling import DeformableConvolution, GridSample
-from lamella.layers.selection import NonMaxSuppression, NonZero, Unique
+from lamella.layers.sampling import Border, DeformableConvolution, GridSample, GridUnits
+from lamella.layers.selection import NonZero, Unique
 from lamella.layers.signal import Fourier, MelWeights
 from lamella.layers.softmax import Softmax
 from lamella.layers.stand_in import StandIn
+from lamella.layers.suppression import NonMaxSuppression
 from lamella.layers.text import (
+    LetterCase,
     Lookup,
     NGramCount,
     RegexMatch,
@@ -73,26 +77,33 @@ from lamella.layers.text import (
     StringSplit,
 )
 from lamella.layers.transposed_convolution import TransposedConvolution
-from lamella.layers.trees import TreeEnsemble
+from lamella.layers.trees import Aggregate, Comparison, TreeEnsemble, TreeSplit
 from lamella.layers.window import Layout, PaddingMode
 
 __all__ = [
+    "Accumulation",
     "Activation",
     "ActivationKind",
+    "Aggregate",
     "ArgExtreme",
+    "AspectPolicy",
     "Attention",
     "BatchNormalization",
     "BatchToSpace",
     "BestDetections",
     "BitCast",
+    "Border",
     "Cast",
     "CastLike",
+    "CastRounding",
     "Causality",
     "ColumnsToImage",
+    "Comparison",
     "Concat",
     "ConcatFromSequence",
     "Constant",
     "Convolution",
+    "Coordinates",
     "Cumulative",
     "Debug",
     "DeformableConvolution",
@@ -100,16 +111,20 @@ __all__ = [
     "Dequantize",
     "DetectionPostProcess",
     "Determinant",
+    "Direction",
+    "Distribution",
     "Elementwise",
     "Expand",
     "FakeQuantization",
     "Flatten",
     "Formula",
     "Fourier",
+    "GateFunction",
     "Gather",
     "GatherElements",
     "GatherND",
     "GridSample",
+    "GridUnits",
     "GroupNormalization",
     "Identity",
     "If",
@@ -118,6 +133,7 @@ __all__ = [
     "InstanceNormalization",
     "Interpolation",
     "Layout",
+    "LetterCase",
     "LinearAttention",
     "LocalResponseNormalization",
     "Lookup",
@@ -133,11 +149,13 @@ __all__ = [
     "NormalizationKind",
     "Operation",
     "OptionalAccess",
+    "OptionalOperation",
     "Output",
     "Pack",
     "Pad",
     "PadMode",
     "PaddingMode",
+    "PixelFormat",
     "Pooling",
     "PoolingIndices",
     "PoolingKind",
@@ -157,11 +175,13 @@ __all__ = [
     "Resize",
     "RoiAlign",
     "RoiPooling",
+    "Rounding",
     "Scatter",
     "ScatterMode",
     "ScatterReduction",
     "SequenceAccess",
     "SequenceMap",
+    "SequenceOperation",
     "Shape",
     "Slice",
     "Softmax",
@@ -180,6 +200,7 @@ __all__ = [
     "Transpose",
     "TransposedConvolution",
     "TreeEnsemble",
+    "TreeSplit",
     "Unique",
     "Unpack",
     "Unsqueeze",

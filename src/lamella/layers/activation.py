@@ -11,7 +11,7 @@ from lamella.formula import Expression
 from lamella.formula.expression import apply
 from lamella.formula.operations import kind_of
 from lamella.layers.elementwise import Pointwise
-from lamella.layers.rules import require, working_type
+from lamella.layers.rules import real_number, require, working_type
 
 
 class ActivationKind(StrEnum):
@@ -91,6 +91,6 @@ class Activation(Pointwise):
         allowed = "fi" if self.kind == ActivationKind.RELU else "f"
         require(kind_of(x.dtype) in allowed, f"{self.kind} needs float values; add a Cast")
         function, alpha, beta = _DEFINITIONS[self.kind]
-        alpha = alpha if self.alpha is None else float(self.alpha)
-        beta = beta if self.beta is None else float(self.beta)
+        alpha = alpha if self.alpha is None else real_number(self.alpha, "alpha")
+        beta = beta if self.beta is None else real_number(self.beta, "beta")
         return f.cast(function(f.cast(x, working_type(x.dtype)), alpha, beta), x.dtype)

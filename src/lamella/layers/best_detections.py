@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, Layer, TensorDescription
-from lamella.layers.rules import common_type, require, require_shape, working_type
-from lamella.layers.selection import survivors
+from lamella.layers.rules import common_type, require, require_count, require_shape, working_type
+from lamella.layers.suppression import survivors
 from lamella.sizes import Size, minimum
 
 _FIRST_LOOK = 4  # Candidates for each wanted row, before looking further.
@@ -42,9 +42,8 @@ class BestDetections(Layer):
         kinds = 1 if corners.shape[2] == 1 else classes
         require_shape(corners.shape, [images, boxes, kinds, 4], "the corners")
         for name in ("max_detections", "candidates_per_class"):
-            count = getattr(self, name)
-            valid = count is None or (isinstance(count, int | np.integer) and count > 0)
-            require(bool(valid), f"{name} must be None or 1 or more, but is {count!r}")
+            if getattr(self, name) is not None:
+                require_count(getattr(self, name), name)
         require(0 <= self.iou_threshold <= 1, "iou_threshold must lie in [0, 1]")
         return [TensorDescription((images * self._rows(boxes, classes), 7), dtype)]
 

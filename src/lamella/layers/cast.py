@@ -27,7 +27,7 @@ _LARGEST = {
 _POWER_OF_TWO = "float8_e8m0fnu"  # All exponent: the scale of the microscaling formats.
 
 
-class Rounding(StrEnum):
+class CastRounding(StrEnum):
     UP = auto()
     DOWN = auto()
     NEAREST = auto()
@@ -43,7 +43,7 @@ class Cast(Pointwise):
 
     dtype: DTypeLike
     saturate: bool = True
-    rounding: Rounding = Rounding.UP
+    rounding: CastRounding = CastRounding.UP
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         (x,), (y,) = inputs, super().describe(inputs)
@@ -93,7 +93,7 @@ class Cast(Pointwise):
     def _powers_of_two(self, x: Array) -> Array:
         """The biased exponents. 255 stands for NaN."""
         fraction, exponent = np.frexp(np.abs(x))
-        carries = {Rounding.UP: fraction > 0.5, Rounding.NEAREST: fraction >= 0.75}
+        carries = {CastRounding.UP: fraction > 0.5, CastRounding.NEAREST: fraction >= 0.75}
         biased = np.where(x == 0, -1, exponent + 126 + carries.get(self.rounding, 0))
         biased = np.where(np.isinf(x), 255, biased)
         clipped = np.clip(biased, 0, 254)
@@ -128,7 +128,7 @@ class CastLike(_OpenCast):
     """Convert the first input to the type of the second, whose elements are never read."""
 
     saturate: bool = True
-    rounding: Rounding = Rounding.UP
+    rounding: CastRounding = CastRounding.UP
 
     arity = (2, 2)
 

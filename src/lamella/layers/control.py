@@ -27,7 +27,7 @@ class _WithBodies(ControlFlow):
 
 @dataclass(eq=False)
 class If(_WithBodies):
-    """Inputs: a condition of one element, then the captures. Both branches take all captures."""
+    """Inputs: a condition of one element, then the captures: the tensors that both bodies take."""
 
     then_body: Network
     else_body: Network

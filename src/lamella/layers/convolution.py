@@ -12,32 +12,45 @@ from lamella.sizes import Size, product, require_equal
 
 
 @dataclass(eq=False, kw_only=True)
-class Convolution(Windowed):
-    """Inputs: data, weights [filters, channels / groups, *window] and, optionally, a bias.
-
-    The weights have this order whatever the data's layout is.
-    """
+class Filtering(Windowed):
+    """The base of convolution and its adjoint, which differ in how they read their weights."""
 
     groups: int = 1
 
     arity = (2, 3)
     input_labels = ("data", "weights", "bias")
 
+    def channels_and_filters(self, first: int, second: int) -> tuple[int, int]:
+        """What weights whose first two axes have these sizes take, and what they give."""
+        raise NotImplementedError
+
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
         x, weights, *bias = inputs
         dtype = common_type(inputs, "fi")
         require(x.rank == weights.rank >= 3, "data and weights must have one rank, of 3 or more")
-        filters, depth, *window = map(int, weights.shape)
+        first, second, *window = map(int, weights.shape)
+        expected, filters = self.channels_and_filters(first, second)
         batch, channels, _ = self.layout.separate(x.shape)
-        require_groups(self.groups, filters, "filters")
         require(
-            require_equal(channels, depth * self.groups),
-            f"the weights expect {depth * self.groups} input channels, but got {channels}",
+            require_equal(channels, expected),
+            f"the weights expect {expected} input channels, but got {channels}",
         )
         if bias:
             require_shape(bias[0].shape, [filters], "the bias")
         spatial = [axis.output for axis in self.geometry(x.shape, window)]
         return [TensorDescription(self.layout.arrange(batch, filters, spatial), dtype)]
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Filtering):
+    """Inputs: data, weights [filters, channels / groups, *window] and, optionally, a bias.
+
+    The weights have this order whatever the data's layout is.
+    """
+
+    def channels_and_filters(self, first: int, second: int) -> tuple[int, int]:
+        require_groups(self.groups, first, "filters")
+        return second * int(self.groups), first
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         x, weights, *bias = (a.astype(working_type(a.dtype), copy=False) for a in inputs)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, Layer, TensorDescription
-from lamella.layers.rules import common_type, require, require_shape, working_type
-from lamella.layers.selection import survivors
+from lamella.layers.parameters import descriptions
+from lamella.layers.rules import common_type, require, require_count, require_shape, working_type
+from lamella.layers.suppression import survivors
 
 
 @dataclass(eq=False)
@@ -58,9 +59,7 @@ class DetectionPostProcess(Layer):
             "classes and at most one for the background",
         )
         for name in ("max_detections", "classes_per_detection", "detections_per_class"):
-            count = getattr(self, name)
-            valid = isinstance(count, int | np.integer) and int(count) > 0
-            require(valid, f"{name} must be a whole number from 1 up, but is {count!r}")
+            require_count(getattr(self, name), name)
         require(0 <= self.iou_threshold <= 1, "iou_threshold must lie in [0, 1]")
         require(np.shape(self.scales) == (4,) and all(self.scales), "scales must be 4 and not zero")
         rows = int(self.max_detections) * int(self.classes_per_detection)
@@ -68,7 +67,7 @@ class DetectionPostProcess(Layer):
         return [TensorDescription(shape, dtype) for shape in shapes]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        described = self.describe([TensorDescription.of(x) for x in inputs])
+        described = self.describe(descriptions(inputs))
         outputs = [np.zeros(tuple(map(int, y.shape)), y.dtype) for y in described]
         codes, scores, anchors = (x.astype(working_type(x.dtype), copy=False) for x in inputs)
         codes = codes[..., :4] / np.array(self.scales, codes.dtype)

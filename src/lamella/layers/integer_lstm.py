@@ -28,7 +28,7 @@ def add_quantized_lstm(
     scale: float,
     zero_point: int,
 ) -> tuple[OutputSlot, OutputSlot]:
-    """Add the step's layers, and return the new cell and the output.
+    """Add the layers of one step of an 8-bit LSTM, and return the new cell and the output.
 
     `data` [batch, inputs] and the `previous` output [batch, units] are uint8 at a scale of 1/128
     around 128. The `cell` [batch, units] is int16 at 1/2048. The uint8 `weights` [4 * units,

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella import formula as f
+from lamella.errors import ModelError
 from lamella.formula.expression import Expression, Tensor
 from lamella.graph import Array, TensorDescription
 from lamella.layers.movement import Span, sliced
 from lamella.layers.parameters import Rearranging, descriptions, replaced, vector_of
-from lamella.layers.rules import common_type, positive_axis, require, require_shape
+from lamella.layers.rules import common_type, positive_axis, require, require_count, require_shape
 from lamella.sizes import Size, ceil_divide, require_equal
 
 
@@ -72,12 +73,17 @@ class Split(Rearranging):
 
     @property
     def output_count(self) -> int:
+        if not isinstance(self.count, int | np.integer):
+            raise ModelError(
+                f"a Split's count is its number of parts, not {self.count!r}; "
+                "give their lengths as its second input"
+            )
         return self.count
 
     def spans(self, inputs: Sequence[TensorDescription]) -> list[list[Span]]:
         """For each part, what it keeps of each axis."""
         shape, axis = inputs[0].shape, positive_axis(self.axis, inputs[0].rank)
-        require(self.count > 0, f"count must be at least 1, but is {self.count}")
+        require_count(self.output_count, "count")
         if len(inputs) > 1:
             lengths = vector_of(inputs[1], "the lengths")
         else:

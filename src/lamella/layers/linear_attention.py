@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.parameters import descriptions
 from lamella.layers.rules import (
     common_type,
     require,
@@ -60,7 +61,7 @@ class LinearAttention(Layer):
         ][: self.output_count]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = self.describe([TensorDescription.of(x) for x in inputs])
+        outputs = self.describe(descriptions(inputs))
         y, last, *history = (np.empty(tuple(map(int, x.shape)), x.dtype) for x in outputs)
         dtype = working_type(y.dtype)
         q, k, v, state, decay, *rate = (x.astype(dtype, copy=False) for x in inputs)

@@ -9,7 +9,7 @@ import numpy as np
 from lamella.formula.expression import Expression, Tensor
 from lamella.graph import Array, TensorDescription
 from lamella.layers.parameters import Rearranging, axes_of, descriptions, vector_of
-from lamella.layers.rules import broadcast, broadcast_shapes, common_type, require
+from lamella.layers.rules import broadcast, broadcast_shapes, common_type, require, whole_numbers
 from lamella.sizes import Size, ceil_divide, maximum, minimum, same
 
 _ENDLESS = 2**62  # A slice's bound beyond this means "to the end", whatever the size is.
@@ -24,9 +24,10 @@ class Transpose(Rearranging):
     def order(self, rank: int) -> tuple[int, ...]:
         if self.permutation is None:
             return tuple(reversed(range(rank)))
-        order = tuple(axis + rank if axis < 0 else axis for axis in self.permutation)
+        given = whole_numbers(self.permutation, "permutation")
+        order = tuple(axis + rank if axis < 0 else axis for axis in given)
         valid = sorted(order) == list(range(rank))
-        require(valid, f"{list(self.permutation)} is not a permutation of {rank} axes")
+        require(valid, f"{given} is not a permutation of {rank} axes")
         return order
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:

@@ -9,14 +9,17 @@ import numpy as np
 from lamella import formula as f
 from lamella.formula.expression import Expression, Tensor
 from lamella.formula.functions import reduce
-from lamella.graph import Array, DType, Layer, Shape, TensorDescription
+from lamella.graph import Array, DType, Layer, TensorDescription
 from lamella.layers.rules import (
     broadcast,
     broadcast_shapes,
     common_type,
     positive_axis,
+    real_number,
     require,
+    require_groups,
     require_shape,
+    whole_numbers,
     working_type,
 )
 from lamella.layers.window import Layout
@@ -46,12 +49,12 @@ class Normalization(Layer):
 
     def reduced_axes(self, rank: int) -> tuple[int, ...]:
         """The axes that the statistics run over, counted from the front and in order."""
-        axes = sorted(positive_axis(axis, rank) for axis in self.axes)
+        axes = sorted(positive_axis(axis, rank) for axis in whole_numbers(self.axes, "axes"))
         require(len(set(axes)) == len(axes), f"axes {tuple(self.axes)} name an axis twice")
         return tuple(axes)
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        dtype = _float_type(inputs)
+        dtype = _float_type(inputs, self.epsilon)
         self.reduced_axes(inputs[0].rank)
         return [TensorDescription(broadcast_shapes(x.shape for x in inputs), dtype)]
 
@@ -98,7 +101,7 @@ class BatchNormalization(Layer):
     input_labels = ("data", "scale", "bias", "mean", "variance")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        dtype, x = _float_type(inputs), inputs[0]
+        dtype, x = _float_type(inputs, self.epsilon), inputs[0]
         require(x.rank > 0, "the data needs a batch axis")
         channels = self.layout.separate(x.shape)[1] if x.rank > 1 else 1
         for name, vector in zip(("scale", "bias", "mean", "variance"), inputs[1:], strict=True):
@@ -144,8 +147,8 @@ class _GroupedChannels(Layer):
         raise NotImplementedError
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        dtype, (x, scale, bias) = _float_type(inputs), inputs
-        channels = _channel_count(x.shape, self.layout)
+        dtype, (x, scale, bias) = _float_type(inputs, self.epsilon), inputs
+        channels = self.layout.channel_count(x.shape)
         require_shape(scale.shape, [channels], "the scale")
         require_shape(bias.shape, [channels], "the bias")
         self.group_size(channels)
@@ -209,81 +212,16 @@ class GroupNormalization(_GroupedChannels):
     layout: Layout = Layout.NCHW
 
     def group_size(self, channels: Size) -> Size:
-        counts = isinstance(self.groups, int | np.integer) and self.groups > 0
-        require(
-            counts and channels % self.groups == 0,
-            f"groups is {self.groups!r}, which does not divide the {channels} channels",
-        )
+        require_groups(self.groups, channels, "channels")
         return channels // int(self.groups)
 
 
-@dataclass(eq=False)
-class LocalResponseNormalization(Layer):
-    """`x / (bias + alpha / size * sum of squares) ** beta`, over `size` neighbouring channels.
-
-    An even window reaches one channel further up than down.
-    """
-
-    size: int
-    alpha: float = 1e-4
-    beta: float = 0.75
-    bias: float = 1.0
-    layout: Layout = Layout.NCHW
-
-    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        dtype = common_type(inputs, "f")
-        _channel_count(inputs[0].shape, self.layout)
-        counts = isinstance(self.size, int | np.integer) and self.size > 0
-        require(counts, f"size must be a whole number from 1 up, but is {self.size!r}")
-        return [TensorDescription(inputs[0].shape, dtype)]
-
-    def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        (x,) = _widened(inputs)
-        axis = self.layout.separate(range(x.ndim))[1]
-        squares = np.moveaxis(x * x, axis, 0)
-        sums = np.empty_like(squares)
-        for channel in range(len(squares)):
-            first = max(channel - (self.size - 1) // 2, 0)
-            sums[channel] = squares[first : channel + self.size // 2 + 1].sum(axis=0)
-        y = x / (self.bias + self.alpha / self.size * np.moveaxis(sums, 0, axis)) ** self.beta
-        return [y.astype(inputs[0].dtype, copy=False)]
-
-    def formula(
-        self, inputs: Sequence[Tensor], described: Sequence[TensorDescription]
-    ) -> list[Tensor] | None:
-        (x,) = inputs
-        channels, working = _channel_count(x.shape, self.layout), working_type(x.dtype)
-
-        def element(indices: Indices) -> Expression:
-            batch, channel, pixel = self.layout.separate(indices)
-
-            def square(tap: Indices) -> Expression:
-                other = channel + tap[0] - (self.size - 1) // 2
-                place = self.layout.arrange(batch, f.clip(other, 0, channels - 1), pixel)
-                value = f.cast(x[place], working)
-                return f.where((other >= 0) & (other < channels), value * value, 0)
-
-            base = self.bias + self.alpha / self.size * reduce("add", [self.size], square)
-            return f.cast(f.cast(x[indices], working) / base**self.beta, x.dtype)
-
-        return [Tensor(x.shape, x.dtype, element)]
-
-    def operations(
-        self, inputs: Sequence[TensorDescription], outputs: Sequence[TensorDescription]
-    ) -> Size:
-        return (2 * self.size + 4) * product(outputs[0].shape)
-
-
-def _float_type(inputs: Sequence[TensorDescription]) -> DType:
+def _float_type(inputs: Sequence[TensorDescription], epsilon: float) -> DType:
     """The data's type. Half-precision models often keep the other inputs in float32."""
+    real_number(epsilon, "epsilon")
     for other in inputs[1:]:
         common_type([other], "f")
     return common_type(inputs[:1], "f")
-
-
-def _channel_count(shape: Shape, layout: Layout) -> Size:
-    require(len(shape) >= 2, "the data needs a batch and a channel axis")
-    return layout.separate(shape)[1]
 
 
 def _widened(inputs: Sequence[Array]) -> list[Array]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, TensorDescription
-from lamella.layers.parameters import vector_of
+from lamella.layers.parameters import descriptions, vector_of
 from lamella.layers.rules import common_type, require, require_shape, working_type
 from lamella.layers.window import Layout, WindowAxis, Windowed
 from lamella.sizes import product
@@ -37,7 +37,7 @@ class ColumnsToImage(Windowed):
         return [TensorDescription((x.shape[0], channels, *(a.size for a in axes)), dtype)]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        x, axes = inputs[0], self._axes([TensorDescription.of(value) for value in inputs])
+        x, axes = inputs[0], self._axes(descriptions(inputs))
         window = [axis.window for axis in axes]
         planes = (len(x), x.shape[1] // int(product(window)))
         columns = x.reshape(*planes, *window, *(int(axis.output) for axis in axes))

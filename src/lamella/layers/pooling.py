@@ -25,7 +25,7 @@ class PoolingKind(StrEnum):
 
 @dataclass(eq=False)
 class Pooling(Windowed):
-    """The maximum or the average of each window, or `(1 - blend_factor) * max + blend * average`.
+    """The maximum or the average of each window, or a blend with `blend_factor` of the average.
 
     An average divides by the taps that fall on the input or, if `average_count_excludes_padding`
     is off, on the input and its padding. Taps that rounding up pushes past the padding never

@@ -126,7 +126,7 @@ class Quantize(_Scaled):
 
     That type is `dtype`, or the zero point's, or uint8. The division is in `precision`, by default
     the scale's type. Without `saturate`, 8-bit floats overflow to infinity or NaN. NaN becomes the
-    lowest code of an integer type.
+    lowest code of an integer type. The inputs are those of Dequantize.
     """
 
     precision: DTypeLike | None = None
@@ -160,7 +160,11 @@ class Quantize(_Scaled):
 
 @dataclass(eq=False, kw_only=True)
 class Dequantize(_Scaled):
-    """`(x - zero_point) * scale`, as `dtype` or else as the scale's type."""
+    """`(x - zero_point) * scale`, as `dtype` or else as the scale's type.
+
+    Inputs: data, a scale and, optionally, a zero point. Those two have one element, or one for each
+    index along `axis`, or with a `block_size` one for each block along it.
+    """
 
     def expression(self, x: Expression, scale: Expression, zero: Expression | None) -> Expression:
         real = _real_type(self.dtype, scale.dtype)

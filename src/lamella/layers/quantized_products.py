@@ -62,7 +62,10 @@ class _QuantizedProduct(Layer):
 
 @dataclass(eq=False)
 class QuantizedMatMul(_QuantizedProduct):
-    """`(a - a_zero) @ (b - b_zero)`. Zero points may differ by a's rows and by b's columns."""
+    """`(a - a_zero) @ (b - b_zero)`. Zero points may differ by a's rows and by b's columns.
+
+    Inputs: the two tensors of 8-bit codes and, optionally, their zero points. The sums are int32.
+    """
 
     def plain(self) -> Layer:
         return MatMul()
@@ -73,7 +76,10 @@ class QuantizedMatMul(_QuantizedProduct):
 
 @dataclass(eq=False, kw_only=True)
 class QuantizedConvolution(_QuantizedProduct, Windowed):
-    """A Convolution of `x - x_zero` by `weights - weights_zero`, which may differ by filter."""
+    """A Convolution of `x - x_zero` by `weights - weights_zero`, which may differ by filter.
+
+    The inputs and the sums are as for QuantizedMatMul.
+    """
 
     groups: int = 1
 

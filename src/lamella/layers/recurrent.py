@@ -38,7 +38,7 @@ class Direction(StrEnum):
 
 
 class GateFunction(NamedTuple):
-    """The arguments of an `Activation`."""
+    """One of a Recurrent layer's activations, as the arguments of an `Activation`."""
 
     kind: str
     alpha: float | None = None
@@ -76,7 +76,12 @@ _USUAL_FUNCTIONS = {
 
 @dataclass(eq=False)
 class Recurrent(Layer):
-    """A cell applied along the first axis. `Operands` lists the inputs.
+    """A cell applied along the first axis.
+
+    Inputs: data [steps, batch, features], weights [directions, gates * hidden, features], the
+    recurrence [directions, gates * hidden, hidden], their two biases in one row a direction, the
+    first hidden state, an LSTM's first cell and any peepholes, and optionally the lengths. Gates
+    are in ONNX's order.
 
     The outputs are every step's hidden state [steps, directions, batch, hidden], and then the last
     states. Steps past a sample's length are zeros, and so are the last states at a length of 0.

@@ -15,7 +15,7 @@ from lamella.formula.functions import reduce
 from lamella.formula.operations import OPERATIONS, identity, kind_of
 from lamella.graph import Array, DType, Layer, TensorDescription
 from lamella.layers.parameters import axes_of, descriptions, replaced, scalar_of
-from lamella.layers.rules import common_type, positive_axis, working_type
+from lamella.layers.rules import common_type, positive_axis, require, working_type
 from lamella.sizes import Size, product
 
 _LONGEST_RESCAN = 1024  # A running total as a formula costs the square of the axis's length.
@@ -66,6 +66,10 @@ class Reduce(Layer):
         return tuple(range(rank) if everything else sorted(set(listed or ())))
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
+        require(
+            isinstance(self.keep_dims, int | np.integer | np.bool_),
+            "keep_dims must be True or False; give the axes as the second input",
+        )
         dtype = common_type(inputs[:1], OPERATIONS[_COMBINERS[self.operation]].kinds)
         axes, old = self.axes(inputs), enumerate(inputs[0].shape)
         shape = (1 if a in axes else size for a, size in old if self.keep_dims or a not in axes)

@@ -67,6 +67,8 @@ class RoiAlign(_RegionPooling):
 
     `half_pixel` puts a pixel's centre at .5. Without it, a box spans at least one pixel.
     As in ONNX, "max" is the largest of the weighted corners of all samples.
+
+    Inputs: data, boxes [count, 4] as x1, y1, x2, y2, and each box's index in the batch.
     """
 
     kind: PoolingKind = PoolingKind.AVERAGE
@@ -108,7 +110,10 @@ class RoiAlign(_RegionPooling):
 
 @dataclass(eq=False)
 class RoiPooling(_RegionPooling):
-    """The maximum of each bin, with the box rounded to whole pixels. An empty bin gives zero."""
+    """The maximum of each bin, with the box rounded to whole pixels. An empty bin gives zero.
+
+    The inputs are those of RoiAlign.
+    """
 
     def pool(self, image: Array, box: Array) -> Array:
         rounded = np.trunc(box + np.copysign(0.5, box))

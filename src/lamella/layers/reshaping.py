@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lamella.formula.expression import Expression, Tensor
 from lamella.graph import Array, Kind, Shape, TensorDescription
 from lamella.layers.parameters import Rearranging, axes_of, descriptions, vector_of
@@ -11,7 +13,7 @@ from lamella.sizes import Size, hint, product, require_equal, same
 
 
 class Reshaping(Rearranging):
-    """The base of these layers. Each gives only `output_shape`."""
+    """The base of Identity, Reshape, Flatten, Squeeze and Unsqueeze, which only change a shape."""
 
     def output_shape(self, inputs: Sequence[TensorDescription]) -> Shape:
         raise NotImplementedError
@@ -83,7 +85,8 @@ class Flatten(Reshaping):
 
     def output_shape(self, inputs: Sequence[TensorDescription]) -> Shape:
         shape, rank = inputs[0].shape, inputs[0].rank
-        require(-rank <= self.axis <= rank, f"axis {self.axis} is not in [{-rank}, {rank}]")
+        valid = isinstance(self.axis, int | np.integer) and -rank <= self.axis <= rank
+        require(valid, f"axis {self.axis!r} is not in [{-rank}, {rank}]")
         return product(shape[: self.axis]), product(shape[self.axis :])
 
 

@@ -16,7 +16,8 @@ from lamella.formula.expression import INDEX, Axis, Expression, Tensor
 from lamella.formula.operations import identity, kind_of
 from lamella.graph import Array, DType, Layer, Shape, TensorDescription
 from lamella.layers.interpolation import Interpolation, Tap, blend, total
-from lamella.layers.rules import common_type, positive_axis, require, working_type
+from lamella.layers.parameters import descriptions
+from lamella.layers.rules import common_type, positive_axis, require, whole_numbers, working_type
 from lamella.sizes import Size, hint, maximum, minimum, product, same
 
 # Positions are exact fractions. These bounds keep their numerators within 64 bits.
@@ -113,7 +114,8 @@ class Resize(Layer):
     def geometry(self, inputs: Sequence[TensorDescription]) -> dict[int, ResizedAxis]:
         """The axes that change, by their number."""
         x, target, *region = inputs
-        axes = [positive_axis(a, x.rank) for a in self.axes or range(x.rank)]
+        listed = [] if self.axes is None else whole_numbers(self.axes, "axes")
+        axes = [positive_axis(axis, x.rank) for axis in listed or range(x.rank)]
         require(len(set(axes)) == len(axes), f"axes {self.axes} name an axis twice")
         common_type([target], "fi")
         require(
@@ -221,7 +223,7 @@ class Resize(Layer):
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         x = inputs[0]
-        axes = self.geometry([TensorDescription.of(value) for value in inputs])
+        axes = self.geometry(descriptions(inputs))
         shape = tuple(map(int, _resized(x.shape, axes)))
         if 0 in shape:
             return [np.empty(shape, x.dtype)]

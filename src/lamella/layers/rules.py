@@ -1,5 +1,6 @@
 """Pieces of shape rules and formulas that several families of layers share."""
 
+import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,7 +17,28 @@ def require(condition: bool, problem: str) -> None:
         raise ModelError(problem)
 
 
-def require_groups(groups: int, count: int, what: str) -> None:
+def require_count(count: int, name: str) -> None:
+    valid = isinstance(count, int | np.integer) and count > 0
+    require(valid, f"{name} must be a whole number from 1 up, but is {count!r}")
+
+
+def real_number(value: float, name: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ModelError(f"{name} must be one number, but is {value!r:.60}") from None
+
+
+def whole_numbers(values: Sequence[int], name: str) -> list[int]:
+    try:
+        return [operator.index(value) for value in values]
+    except TypeError:
+        raise ModelError(
+            f"{name} must be a sequence of whole numbers, such as (0, 1), but is {values!r:.60}"
+        ) from None
+
+
+def require_groups(groups: int, count: Size, what: str) -> None:
     require(
         isinstance(groups, int | np.integer) and groups > 0 and count % groups == 0,
         f"groups is {groups!r}, which does not divide the {count} {what}",
@@ -96,8 +118,7 @@ def require_broadcasts(shape: Shape, target: Shape, what: str) -> None:
     """Require that `shape` broadcasts to `target`, without enlarging it."""
 
     def fits(own: Size, size: Size) -> bool:
-        repeats = same(own, 1) or (hint(own) == 1 != hint(size) and own == 1)
-        return repeats or require_equal(own, size)
+        return (repeats(own, size) and own == 1) or require_equal(own, size)
 
     matches = len(shape) <= len(target) and all(map(fits, shape[::-1], target[::-1]))
     require(matches, f"{what} must broadcast to {list(target)}, but has the shape {list(shape)}")

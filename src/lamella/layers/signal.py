@@ -7,6 +7,7 @@ import numpy as np
 
 from lamella.errors import InputError
 from lamella.graph import Array, Layer, TensorDescription
+from lamella.layers.parameters import descriptions
 from lamella.layers.rules import common_type, positive_axis, require, require_scalar, working_type
 from lamella.sizes import Size, hint, product
 
@@ -40,7 +41,7 @@ class Fourier(Layer):
         return [TensorDescription(tuple(shape), dtype)]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        axis, length = map(int, self._extent([TensorDescription.of(x) for x in inputs]))
+        axis, length = map(int, self._extent(descriptions(inputs)))
         x = inputs[0].astype(working_type(inputs[0].dtype), copy=False)
         signal = x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
         if not signal.shape[axis]:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamella.graph import Array, Shape, TensorDescription
-from lamella.layers.rules import common_type, require, require_groups, require_shape, working_type
-from lamella.layers.window import Layout, PaddingMode, PerAxis, WindowAxis, Windowed, per_axis
-from lamella.sizes import Size, maximum, minimum, product, require_equal
+from lamella.layers.convolution import Filtering
+from lamella.layers.rules import require, require_groups, working_type
+from lamella.layers.window import Layout, PaddingMode, PerAxis, WindowAxis, per_axis
+from lamella.sizes import Size, maximum, minimum, product
 
 
 @dataclass(eq=False, kw_only=True)
-class TransposedConvolution(Windowed):
+class TransposedConvolution(Filtering):
     """Inputs: data, weights [channels, filters / groups, *window] and, optionally, a bias.
 
     Padding is cut from the output, and `output_padding` lengthens its end. The "same" modes make
@@ -20,12 +21,12 @@ class TransposedConvolution(Windowed):
     padding follows, with an odd element at the end for "same_upper" and otherwise at the start.
     """
 
-    groups: int = 1
     output_padding: PerAxis = 0
     output_shape: Sequence[int] | None = None
 
-    arity = (2, 3)
-    input_labels = ("data", "weights", "bias")
+    def channels_and_filters(self, first: int, second: int) -> tuple[int, int]:
+        require_groups(self.groups, first, "channels")
+        return first, second * int(self.groups)
 
     def geometry(self, shape: Shape, window: PerAxis) -> list[WindowAxis]:
         """Here tap `t` of input `i` adds to output `i * stride - pre + t * dilation`.
@@ -73,23 +74,6 @@ class TransposedConvolution(Windowed):
             per_axis(self.output_padding, rank, "output_padding", least=0),
         )
         return [place(*row) for row in zip(spatial, *columns, wanted, strict=True)]
-
-    def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        x, weights, *bias = inputs
-        dtype = common_type(inputs, "fi")
-        require(x.rank == weights.rank >= 3, "data and weights must have one rank, of 3 or more")
-        depth, per_group, *window = map(int, weights.shape)
-        batch, channels, _ = self.layout.separate(x.shape)
-        require_groups(self.groups, depth, "channels")
-        require(
-            require_equal(channels, depth),
-            f"the weights expect {depth} input channels, but got {channels}",
-        )
-        filters = per_group * int(self.groups)
-        if bias:
-            require_shape(bias[0].shape, [filters], "the bias")
-        spatial = [axis.output for axis in self.geometry(x.shape, window)]
-        return [TensorDescription(self.layout.arrange(batch, filters, spatial), dtype)]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         x, weights, *bias = (a.astype(working_type(a.dtype), copy=False) for a in inputs)

@@ -29,8 +29,8 @@ class Aggregate(StrEnum):
     MAXIMUM = auto()
 
 
-class Split(NamedTuple):
-    """An inner node. A branch is the index of another, or `~index` of a leaf."""
+class TreeSplit(NamedTuple):
+    """A TreeEnsemble's inner node. A branch is the index of another, or `~index` of a leaf."""
 
     feature: int
     comparison: Comparison
@@ -52,7 +52,7 @@ class TreeEnsemble(Layer):
     """[rows, features] to [rows, targets]. Each tree leads a row to a leaf: (target, weight)."""
 
     roots: Sequence[int]
-    splits: Sequence[Split]
+    splits: Sequence[TreeSplit]
     leaves: Sequence[tuple[int, float]]
     targets: int = 1
     aggregate: Aggregate = Aggregate.SUM

@@ -38,6 +38,10 @@ class Layout(StrEnum):
             return axes[0], axes[1], tuple(axes[2:])
         return axes[0], axes[-1], tuple(axes[1:-1])
 
+    def channel_count(self, shape: Shape) -> Size:
+        require(len(shape) >= 2, "the data needs a batch and a channel axis")
+        return self.separate(shape)[1]
+
     def arrange(self, batch: Item, channels: Item, spatial: Sequence[Item]) -> tuple[Item, ...]:
         return (batch, channels, *spatial) if self == Layout.NCHW else (batch, *spatial, channels)
 
@@ -134,10 +138,10 @@ class Windowed(Layer):
 
 
 def per_axis(value: PerAxis, rank: int, name: str, *, least: int) -> tuple[int, ...]:
-    values = tuple(value) if np.ndim(value) else (value,) * rank  # type: ignore[arg-type]
+    values = tuple(value) if np.iterable(value) else (value,) * rank
     valid = all(isinstance(v, int | np.integer) and v >= least for v in values)
     require(
         valid and len(values) == rank,
         f"{name} must be {rank} whole numbers of at least {least}, but is {value!r}",
     )
-    return tuple(int(v) for v in values)  # type: ignore[arg-type]
+    return tuple(int(v) for v in values)

@@ -12,7 +12,7 @@ from lamella.formats.onnx.writing.draft import WRITERS
 from lamella.layers.elementwise import Pointwise
 from lamella.layers.quantized_products import NibbleMatMul
 from lamella.layers.recurrent import GateFunction
-from lamella.layers.trees import Comparison, Split
+from lamella.layers.trees import Comparison, TreeSplit
 from tests.support.agreement import assert_same
 from tests.support.saving import assert_survives, computed, in_onnxruntime, normal
 
@@ -176,7 +176,7 @@ CASES = {
     "text keys": (layers.Lookup(), TEXTS, TEXTS[:3]),
     "unused columns": (layers.NGramCount([("a", "b"), (), ("a",), ()]), TEXTS),
     "a tree of one leaf": (
-        layers.TreeEnsemble([0, ~2], [Split(1, Comparison.LESS, (0.0,), ~0, ~1)], LEAVES, 2),
+        layers.TreeEnsemble([0, ~2], [TreeSplit(1, Comparison.LESS, (0.0,), ~0, ~1)], LEAVES, 2),
         ROW,
     ),
 }

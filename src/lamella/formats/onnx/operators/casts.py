@@ -4,7 +4,7 @@ from lamella import layers
 from lamella.formats.construction import Outputs
 from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.registry import operator
-from lamella.layers.cast import Rounding
+from lamella.layers.cast import CastRounding
 
 
 @operator("Cast")
@@ -22,5 +22,7 @@ def bit_cast(node: Node) -> Outputs:
     return node.add(layers.BitCast(node.dtype("to")), node.input(0))
 
 
-def _settings(node: Node) -> tuple[bool, Rounding]:
-    return node.flag("saturate", True), Rounding(node.choice("round_mode", list(Rounding), "up"))
+def _settings(node: Node) -> tuple[bool, CastRounding]:
+    return node.flag("saturate", True), CastRounding(
+        node.choice("round_mode", list(CastRounding), "up")
+    )

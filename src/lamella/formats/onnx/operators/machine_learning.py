@@ -9,7 +9,7 @@ from lamella.formats.onnx.node import Node
 from lamella.formats.onnx.registry import operator
 from lamella.graph import Array
 from lamella.layers.rules import require
-from lamella.layers.trees import Aggregate, Comparison, Split
+from lamella.layers.trees import Aggregate, Comparison, TreeSplit
 
 _DOMAIN = "ai.onnx.ml"
 
@@ -78,7 +78,7 @@ def tree_ensemble(node: Node) -> Outputs:
     return node.add(layers.Softmax(), scores) if transform else scores
 
 
-def _splits(node: Node) -> tuple[Split, ...]:
+def _splits(node: Node) -> tuple[TreeSplit, ...]:
     modes = node.tensor("nodes_modes").ravel().tolist()
     columns = [
         modes,
@@ -102,5 +102,5 @@ def _splits(node: Node) -> tuple[Split, ...]:
             require(bool(sets), "membership_values has too few sets")
             values = tuple(value for value in sets.pop().tolist() if not np.isnan(value))
         branches = ~yes if yes_leaf else yes, ~no if no_leaf else no
-        splits.append(Split(feature, comparison, values, *branches, bool(missing)))
+        splits.append(TreeSplit(feature, comparison, values, *branches, bool(missing)))
     return tuple(splits)

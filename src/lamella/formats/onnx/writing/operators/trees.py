@@ -7,16 +7,16 @@ import numpy as np
 from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes
 from lamella.formats.onnx.writing.values import Value
-from lamella.layers.trees import Aggregate, Comparison, Split
+from lamella.layers.trees import Aggregate, Comparison, TreeSplit
 
 
 @writes(layers.TreeEnsemble)
 def tree_ensemble(draft: Draft, layer: layers.TreeEnsemble, x: Value) -> Value:
-    splits, roots = [Split(*split) for split in layer.splits], list(layer.roots)
+    splits, roots = [TreeSplit(*split) for split in layer.splits], list(layer.roots)
     for index, root in enumerate(roots):
         if root < 0:  # ONNX's trees start with a split.
             roots[index] = len(splits)
-            splits.append(Split(0, Comparison.LESS, (0.0,), root, root))
+            splits.append(TreeSplit(0, Comparison.LESS, (0.0,), root, root))
     sets = [split.values for split in splits if split.comparison == Comparison.MEMBER]
     members = [value for values in sets for value in (*values, math.nan)]
     dtype, branches = np.dtype(x.dtype or np.float32), {}
