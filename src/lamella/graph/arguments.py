@@ -1,8 +1,10 @@
-"""Naming the slips in the arguments that a layer is made with."""
+"""Naming the slips in the arguments that a layer is made with, and in what is set on it later."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Collection
+from enum import StrEnum
 from typing import Any
 
 from lamella.errors import ModelError
@@ -31,10 +33,36 @@ def _check(cls: Any, positional: int, keywords: tuple[str, ...]) -> None:
             ) from None
         if isinstance(getattr(cls, unknown[0], None), property) or unknown[0] == "backend":
             raise _settable_later(cls, unknown[0], known) from None
-        raise unknown_attribute(cls.__name__, unknown[0], known) from None
+        raise _unknown_attribute(cls.__name__, unknown[0], known) from None
 
 
-def unknown_attribute(type_name: str, name: str, known: Collection[str]) -> ModelError:
+def checked_attribute(layer: Any, name: str, value: Any) -> Any:
+    """What a layer keeps when it is assigned this value. A choice's text becomes its enum."""
+    choices = _choice_fields(layer.__class__).get(name)
+    if choices is not None:
+        if value not in list(choices):
+            raise ModelError(
+                f"{layer.type} has no {name} {value!r}; choose from {', '.join(choices)}"
+            )
+        value = choices(value)
+    elif name == "backend" and not isinstance(value, str | None):
+        raise ModelError(f"pin a layer with a back end's name, such as 'cpu', not {value!r}")
+    elif not (layer.custom or name[0] == "_" or hasattr(type(layer), name)):
+        # A misspelt attribute would otherwise be kept, and change nothing.
+        known = getattr(layer, "__dataclass_fields__", None)
+        if known is not None and name not in known:
+            raise _unknown_attribute(layer.type, name, known)
+    return value
+
+
+@functools.cache
+def _choice_fields(cls: Any) -> dict[str, type[StrEnum]]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    types = {field.name: field.type for field in fields}
+    return {name: t for name, t in types.items() if isinstance(t, type) and issubclass(t, StrEnum)}
+
+
+def _unknown_attribute(type_name: str, name: str, known: Collection[str]) -> ModelError:
     return ModelError(f"{type_name} has no attribute {name!r}; {_choices(name, known)}")
 
 

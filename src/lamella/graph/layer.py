@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
-import os
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import StrEnum
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from lamella.errors import ModelError
 from lamella.formula.expression import Tensor
-from lamella.graph.arguments import check_arguments, unknown_attribute
+from lamella.graph.arguments import check_arguments, checked_attribute
 from lamella.graph.description import Array, DType, TensorDescription
+from lamella.graph.functions import with_functions_by_value
+from lamella.graph.guids import new_guid
 from lamella.graph.slots import InputSlot, OutputSlot
 from lamella.sizes import Size, product
 
@@ -24,8 +20,6 @@ if TYPE_CHECKING:
 
     from lamella.graph.blobs import Blobs
     from lamella.graph.network import Network
-
-__all__ = ["InputSlot", "Layer", "Origin", "OutputSlot"]
 
 # What a clone keeps besides the attributes, and how a new layer starts.
 _KEPT: dict[str, Any] = {
@@ -40,18 +34,6 @@ _KEPT: dict[str, Any] = {
     "origins": (),
 }
 _set = object.__setattr__  # Planning makes layers by the thousand, so it skips `__setattr__`.
-
-
-def _restart_guids() -> None:
-    """Count from a random start: unique enough among processes, cheap, and exact in JSON."""
-    global _guids
-    _guids = itertools.count(int.from_bytes(os.urandom(7)) >> 4)
-
-
-_guids: itertools.count[int]
-_restart_guids()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_guids)
 
 
 class Origin(NamedTuple):
@@ -108,7 +90,7 @@ class Layer:
         layer = super().__new__(cls)
         for name, value in _KEPT.items():
             _set(layer, name, value)
-        _set(layer, "guid", next(_guids))
+        _set(layer, "guid", new_guid())
         _set(layer, "id", -1)
         _set(layer, "network", None)
         _set(layer, "inputs", [])
@@ -244,6 +226,7 @@ class Layer:
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """The settings by name."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     @property
@@ -283,6 +266,7 @@ class Layer:
 
     @property
     def sources(self) -> list[OutputSlot]:
+        """The tensors that the inputs read."""
         return [slot.source for slot in self.inputs]
 
     @property
@@ -298,6 +282,7 @@ class Layer:
         return run_alone(self, inputs)
 
     def overrides(self, hook: str) -> bool:
+        """Whether the class has its own method of this name."""
         return getattr(type(self), hook) is not getattr(Layer, hook)
 
     def expect_outputs(self, count: int) -> None:
@@ -336,44 +321,16 @@ class Layer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A layer is pickled without its neighbours: its network restores the connections.
-        attributes = {
-            name: _ByValue(value) if isinstance(value, FunctionType) else value
-            for name, value in vars(self).items()
-        }
+        attributes = with_functions_by_value(vars(self))
         return _restore, (type(self), attributes, [getattr(self, name) for name in _KEPT])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        choices = _choice_fields(type(self)).get(name)  # type: ignore[arg-type]
-        if choices is not None:
-            if value not in list(choices):
-                raise ModelError(
-                    f"{self.type} has no {name} {value!r}; choose from {', '.join(choices)}"
-                )
-            value = choices(value)
-        elif name == "backend" and not isinstance(value, str | None):
-            raise ModelError(f"pin a layer with a back end's name, such as 'cpu', not {value!r}")
-        elif not (self.custom or name[0] == "_" or hasattr(type(self), name)):
-            # A misspelt attribute would otherwise be kept, and change nothing.
-            known = getattr(self, "__dataclass_fields__", None)
-            if known is not None and name not in known:
-                raise unknown_attribute(self.type, name, known)
-        super().__setattr__(name, value)
+        super().__setattr__(name, checked_attribute(self, name, value))
 
     def _home(self) -> Network:
         if self.network is None:
             raise ModelError(f"{self.label} is in no network; add it to one first")
         return self.network
-
-
-class _ByValue(NamedTuple):
-    """A function in a pickle. Python's own pickle cannot carry a lambda or a closure."""
-
-    function: FunctionType
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        import cloudpickle  # type: ignore[import-untyped]
-
-        return pickle.loads, (cloudpickle.dumps(self.function),)
 
 
 def _restore(cls: type[Layer], attributes: dict[str, Any], kept: list[Any]) -> Layer:
@@ -382,10 +339,3 @@ def _restore(cls: type[Layer], attributes: dict[str, Any], kept: list[Any]) -> L
     for name, value in zip(_KEPT, kept, strict=True):
         _set(layer, name, value)
     return layer
-
-
-@functools.cache
-def _choice_fields(cls: Any) -> dict[str, type[StrEnum]]:
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    types = {field.name: field.type for field in fields}
-    return {name: t for name, t in types.items() if isinstance(t, type) and issubclass(t, StrEnum)}
