@@ -195,6 +195,14 @@ def attention(c):
     return c.add(layer, *inputs)
 
 
+def long_attention(c):
+    """Heads that lie side by side in each token, and enough queries to be worth parting them."""
+    lengths = c.between(512, 530), *[c.size(1, 40)] * 2
+    inputs = [c.add(layers.Transpose((0, 2, 1, 3)), c.input(1, n, 2, 12)) for n in lengths]
+    c.kernel, c.tolerance = "attention", 1e-5
+    return c.add(layers.Attention(), *inputs)
+
+
 def recurrent(c):
     layer = layers.Recurrent(
         c.choose("rnn", "gru", "lstm"), c.choose("forward", "reverse", "bidirectional")
@@ -271,6 +279,7 @@ GENERATORS = [
     pooling,
     matmul,
     attention,
+    long_attention,
     recurrent,
     elementwise,
     reduction,

@@ -12,20 +12,25 @@ from collections.abc import Sequence
 from lamella.backends.cpu.codegen import maths
 from lamella.backends.cpu.codegen.function import Variable, dot, unravel
 from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value, larger, smaller
-from lamella.backends.cpu.kernels.formula import contiguous
+from lamella.backends.cpu.kernels.formula import arranged, contiguous
 from lamella.backends.cpu.kernels.tile import Sums, row_starts, row_tiles
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.strided.views import View
 from lamella.graph import DType
 from lamella.layers.attention import Attention, Causality
-from lamella.sizes import ceil_divide, maximum, product, round_up, same
+from lamella.sizes import ceil_divide, hint, maximum, product, round_up, same
 
 _KEY_TILES = 32  # Tiles of keys in one block, whose scores stay in the level-1 cache.
 _FEW_QUERIES = 3
+_MANY_QUERIES = 512  # These read a head's keys so often that gathering them in one stream pays.
 
 
 def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View], dtype: DType) -> View:
     q, keys, values = (contiguous(schedule, view) for view in inputs[:3])
+    if hint(q.shape[2]) >= _MANY_QUERIES:
+        keys, values = (
+            x if x.is_dense((2, 3)) else arranged(schedule, x, range(4)) for x in (keys, values)
+        )
     mask = inputs[3].broadcast((*q.shape[:3], keys.shape[2])) if len(inputs) > 3 else None
     # Heads lie side by side in each token, as the product that follows wants them.
     output = View.dense((*q.shape[:3], values.shape[3]), dtype, (0, 2, 1, 3))

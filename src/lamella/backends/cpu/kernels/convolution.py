@@ -62,7 +62,8 @@ def convolve(
     epilogue = Epilogue(fusion, order, bias, arithmetic.total)
     if plan:
         padding = padding_row(schedule, zero, depth)
-        winograd.convolve(schedule, plan, contiguous(schedule, x), padding, weights, axes, epilogue)
+        x = contiguous(schedule, x)
+        winograd.Winograd(schedule, plan, x, padding, weights, axes, epilogue).emit()
     else:
         grouped = weights.split(0, groups, filters // groups)
         problem = _direct(schedule, x, zero, grouped, axes, arithmetic)

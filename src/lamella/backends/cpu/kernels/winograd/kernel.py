@@ -1,28 +1,19 @@
-"""3x3 convolution by Winograd's minimal filtering, F(2x2) and F(4x4).
+"""The loop nest. A task takes a block of tiles, and one or all *bands* of filters:
 
-The image is cut into square tiles of outputs. A tile's inputs and the weights are each transformed
-to a square of (size + 2)^2 points. There, convolution is one matrix product for each point, with
-4 or 2.25 times fewer multiplications in all, and a last transform gives the outputs.
-
-On 8-bit codes the result is exact. The transformed codes and weights fit 16 bits, sums may wrap,
-and the fractions of the weights' transform become one division at the end.
+for each tile: transform its inputs
+for each band:
+    for each point: multiply the tiles' channels by the band's weights
+    for each tile: transform its products to outputs, apply the epilogue, and store
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from lamella.backends.cpu.codegen.function import dot, unravel
 from lamella.backends.cpu.codegen.values import ADDRESS, F32, Int, Lanes, Pointer, Value, smaller
 from lamella.backends.cpu.kernels.arithmetic import (
-    BFLOATS,
     FLOATS,
-    HALVES,
-    WIDE_INTEGERS,
-    Arithmetic,
-    Integers,
-    fits_halves,
 )
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.packing import interleave
@@ -33,129 +24,20 @@ from lamella.backends.cpu.kernels.tile import (
     row_starts,
     row_tiles,
 )
+from lamella.backends.cpu.kernels.winograd.choice import TRANSFORM_CYCLES, Plan
+from lamella.backends.cpu.kernels.winograd.schemes import SCHEMES
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.strided.views import View
 from lamella.graph import Array
 from lamella.layers.window import WindowAxis
 from lamella.sizes import ceil_divide, hint, product, round_up
 
-Transform = Callable[[Sequence[Value]], list[Value]]
-
-
-class _Scheme(NamedTuple):
-    """The three transforms along one axis."""
-
-    inputs: Transform
-    points: Sequence[int]  # Where the filter, as a polynomial, is evaluated. Infinity follows.
-    factors: Sequence[int]  # Over `divisor`, these scale each point's products.
-    divisor: int
-    outputs: Transform
-
-    @property
-    def evaluations(self) -> Array:
-        """The transform of a filter's nine weights, without its scales."""
-        rows = [[x**power for power in range(3)] for x in self.points] + [[0, 0, 1]]
-        return np.kron(rows, rows)
-
-    @property
-    def twos(self) -> int:
-        """How many bits the division takes from the top of an integer result."""
-        return (self.divisor**2 & -(self.divisor**2)).bit_length() - 1
-
-
-class Plan(NamedTuple):
-    size: int
-    arithmetic: Arithmetic
-
-
-def _inputs_2(d: Sequence[Value]) -> list[Value]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-
-
-def _outputs_2(m: Sequence[Value]) -> list[Value]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-
-def _inputs_4(d: Sequence[Value]) -> list[Value]:
-    # The points are 0, 1, -1, 2, -2 and infinity. Each pair shares an even and an odd part.
-    even, odd = d[2].fma(-4, d[4]), d[1].fma(-4, d[3])
-    far_even, far_odd = d[4] - d[2], d[3] - d[1]
-    first, last = (d[0] - d[2]).fma(4, far_even), far_odd.fma(-4, d[5] - d[3])
-    return [
-        first,
-        even + odd,
-        even - odd,
-        far_odd.fma(2, far_even),
-        far_odd.fma(-2, far_even),
-        last,
-    ]
-
-
-def _outputs_4(m: Sequence[Value]) -> list[Value]:
-    even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    first, last = m[0] + even + far_even, far_odd.fma(8, odd) + m[5]
-    return [first, far_odd.fma(2, odd), far_even.fma(4, even), last]
-
-
-_SCHEMES = {
-    2: _Scheme(_inputs_2, (0, 1, -1), (2, 1, 1, 2), 2, _outputs_2),
-    4: _Scheme(_inputs_4, (0, 1, -1, 2, -2), (6, -4, -4, 1, 1, 24), 24, _outputs_4),
-}
-
 _GAP = 16  # Floats after each point's channels, so that the points do not share cache sets.
-_MOST_GAIN = 49  # Of a transformed weight over the largest of its filter.
-_BYTES_PER_CYCLE = 4  # What one core draws from memory while its neighbours do the same.
-_TRANSFORM_CYCLES = 3  # For one vector at one point, its trip through the cache included.
 
 
-def choose(
-    schedule: Schedule, x: View, weights: View, axes: Sequence[WindowAxis], direct: Arithmetic
-) -> Plan | None:
-    """What a cost model finds fastest, or None if that is the direct kernel."""
-    plain = all((axis.window, axis.stride, axis.dilation) == (3, 1, 1) for axis in axes)
-    filters, channels, lanes = *map(int, weights.shape[:2]), schedule.target.lanes
-    constant = weights.constant()
-    if not (schedule.settings.winograd and len(axes) == 2 and plain and channels >= lanes):
-        return None
-    if constant is None:
-        return None
-    own, sizes = (FLOATS if direct is BFLOATS else direct), list(_SCHEMES)
-    if own is HALVES and not fits_halves(constant[1].astype(F32) * _MOST_GAIN):
-        return None
-    if isinstance(direct, Integers):
-        if schedule.target.uses("avx512vnni", "avxvnni", "dotprod"):
-            return None  # At half the rate of bytes, words would win too little for their memory.
-        flat = constant[1].reshape(filters, channels * 9)
-        parts = [bound(flat, 0).sum(1, np.int64) for bound in (np.maximum, np.minimum)]
-        largest = 255 * int(np.abs(parts).max(initial=0))
-        own, sizes = WIDE_INTEGERS, [n for n in sizes if largest < 2 ** (31 - _SCHEMES[n].twos)]
+class Winograd:
+    """One convolution of `x`, which has its channels last. `padding` is a pixel of zeros."""
 
-    def cycles(plan: Plan | None) -> float:
-        size, arithmetic = plan or (0, direct)
-        points = (size + 2) ** 2 if size else 9
-        tiles = hint(x.shape[0] * product(ceil_divide(a.output, size or 1) for a in axes))
-        products = points * channels * int(round_up(filters, lanes))
-        transforms = points * (channels + filters) / lanes * _TRANSFORM_CYCLES if size else 0
-        streaming = products * arithmetic.weight.itemsize / _BYTES_PER_CYCLE
-        multiplying = tiles * products / (2 * lanes * arithmetic.speed)
-        return max(multiplying, streaming) + tiles * transforms
-
-    return min((None, *(Plan(size, own) for size in sizes)), key=cycles)
-
-
-def convolve(
-    schedule: Schedule,
-    plan: Plan,
-    x: View,
-    padding: View,
-    weights: View,
-    axes: Sequence[WindowAxis],
-    epilogue: Epilogue,
-) -> None:
-    _Winograd(schedule, plan, x, padding, weights, axes, epilogue).emit()
-
-
-class _Winograd:
     def __init__(
         self,
         schedule: Schedule,
@@ -169,7 +51,7 @@ class _Winograd:
         self.schedule, self.x, self.axes, self.epilogue = schedule, x, axes, epilogue
         size, self.arithmetic = plan
         self.size, self.side, self.points = size, size + 2, (size + 2) ** 2
-        self.scheme, self.padding = _SCHEMES[size], padding
+        self.scheme, self.padding = SCHEMES[size], padding
         self.filters, self.channels = map(int, weights.shape[:2])
         self.grid = [x.shape[0], *(ceil_divide(axis.output, size) for axis in axes)]
         self.tiles = product(self.grid)
@@ -208,7 +90,7 @@ class _Winograd:
             return
         shared = View.dense((self.tiles * self.tile_stride,), operand)
         with self.schedule.kernel(f"{plain}_input") as k:
-            cycles = self.points * self.channels // k.target.lanes * _TRANSFORM_CYCLES
+            cycles = self.points * self.channels // k.target.lanes * TRANSFORM_CYCLES
             for tile in k.range(*k.share(self.tiles, cycles)):
                 self._transform_inputs(k, tile, k.pointer(shared) + tile * self.tile_stride)
         with self.schedule.kernel(name) as k:
