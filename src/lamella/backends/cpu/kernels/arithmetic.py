@@ -36,6 +36,7 @@ class Arithmetic:
     operand: DType = F32
     total: DType = F32
     group: int = 1  # The elements of the depth that one step takes.
+    limits_codes: bool = False  # Whether rows must hold nothing above `LARGEST_SAFE_CODE`.
 
     @property
     def speed(self) -> float:
@@ -123,8 +124,6 @@ class _BytePairs(Integers):
     That is exact if the weights have 7 bits, or if no code is above `LARGEST_SAFE_CODE`.
     """
 
-    limits_codes: bool = False
-
     @property
     def speed(self) -> float:
         return 2.6
@@ -164,7 +163,7 @@ BFLOATS = _BFloats("_bf16", U16, BF16, F32, 2)
 NIBBLES = _Nibbles("_int4", I32)
 WIDE_INTEGERS = Integers("_int8", I16, I16, I32, 2)
 _SMALL_WEIGHTS = _BytePairs("_int8", I8, U8, I32, 4)
-SMALL_CODES = _BytePairs("_int8", I8, U8, I32, 4, limits_codes=True)
+_SMALL_CODES = _BytePairs("_int8", I8, U8, I32, 4, limits_codes=True)
 
 
 def arithmetic_for(
@@ -203,5 +202,5 @@ def _integers(target: Target, zero: View, weights: View, depth: Size) -> Integer
             return _SMALL_WEIGHTS
         # Such a zero point follows a ReLU, whose results are seldom in the top half of their range.
         if point and point[1] == np.iinfo(zero.dtype).min and same(depth % 4, 0):
-            return SMALL_CODES
+            return _SMALL_CODES
     return Integers("_int8", I8, I16, I32, 2)

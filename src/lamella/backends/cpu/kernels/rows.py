@@ -22,7 +22,7 @@ from lamella.backends.cpu.codegen.values import (
     Pointer,
     Value,
 )
-from lamella.backends.cpu.kernels.arithmetic import LARGEST_SAFE_CODE, NIBBLES, SMALL_CODES
+from lamella.backends.cpu.kernels.arithmetic import LARGEST_SAFE_CODE, NIBBLES
 from lamella.backends.cpu.kernels.problem import Contraction, Span, merged
 from lamella.backends.cpu.kernels.tile import Prefetcher, Sums
 from lamella.backends.cpu.schedule import Kernel
@@ -186,7 +186,7 @@ class SplitRows(StagedRows):
 def rows_of(k: Kernel, problem: Contraction, tile: Tile, packed: View) -> Rows:
     """Rows are read in place if they hold operands already, and each step's are neighbours."""
     arithmetic, (*others, run) = problem.arithmetic, merged(problem.depth)
-    if arithmetic is SMALL_CODES:
+    if arithmetic.limits_codes:
         return SplitRows(k, problem, tile, packed)
     ready = problem.source.dtype == arithmetic.operand
     if ready and arithmetic.group > 1:
