@@ -18,18 +18,35 @@ X = np.ones((1, 2, 4, 4), np.float32)
     [
         (layers.Transpose(1), [], "permutation must be a sequence of whole numbers"),
         (layers.Normalization(axes=1), [], "axes must be a sequence of whole numbers"),
-        (layers.Normalization(epsilon=None), [], "epsilon must be one number"),
+        (layers.Normalization(epsilon=np.ones(2)), [], "epsilon must be one number"),
         (layers.Resize(axes=0), [[8]], "axes must be a sequence of whole numbers"),
         (layers.Activation("leaky_relu", np.ones(2)), [], "alpha must be one number"),
-        (layers.Split(1, [1, 1]), [], "lengths as its second input"),
+        (layers.Split(1, np.ones(2, int)), [], "lengths as its second input"),
         (layers.Reduce("sum", [2, 3]), [], "axes as the second input"),
-        (layers.Flatten(None), [], "axis None is not in"),
         (layers.Pooling("max", 2, pre_padding=((1, 1), 1)), [], "pre_padding must be 2 whole"),
     ],
 )
 def test_a_value_of_the_wrong_kind_is_named(layer, others, message):
     with pytest.raises(ModelError, match=message):
         layer.run(X, *others)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layers.Shape(1.5), "Shape's start must be a whole number, not 1.5"),
+        (lambda: layers.Scatter(axis=0.0), "axis must be a whole number"),
+        (lambda: layers.Split(1, [1, 1]), r"count must be a whole number, not \[1, 1\]"),
+        (lambda: layers.GatherND(None), "must be a whole number, not None"),
+        (lambda: layers.Normalization(epsilon="1e-5"), "epsilon must be a number"),
+        (lambda: layers.Cast(None), "must be an element type"),
+        (lambda: layers.If(1, 2), "must be a Network"),
+        (lambda: setattr(layers.Flatten(), "axis", None), "axis must be a whole number"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused_at_once(make, message):
+    with pytest.raises(ModelError, match=message):
+        make()
 
 
 def test_every_choice_of_a_public_layer_is_public():

@@ -105,7 +105,7 @@ def test_defaults_and_setting_attributes_after_adding():
     [
         ({"kind": "mean"}, "choose from max"),
         ({"blend_factor": 1.5}, r"not in \[0, 1\]"),
-        ({"blend_factor": None}, r"not in \[0, 1\]"),
+        ({"blend_factor": None}, "must be a number"),
         ({"window": (2, 2, 2)}, "window must be 2 whole numbers"),
         ({"window": 9}, "does not fit"),
         ({"stride": 0}, "stride must be"),

@@ -62,7 +62,6 @@ def test_negative_and_repeated_indices(backend, mode, reduction, index_type):
         (Scatter(), [(3, 3), (2,), (2,)], "fif", "the data's rank"),
         (Scatter(), [(3,), (2,), (3,)], "fif", "the updates must have"),
         (Scatter(axis=1), [(3,), (2,), (2,)], "fif", "axis 1 does not exist"),
-        (Scatter(axis=0.0), [(3,), (2,), (2,)], "fif", "whole number"),
         (Scatter("nd"), [(), (0,), ()], "fif", "at least one axis"),
         (Scatter("nd"), [(3,), (), ()], "fif", "need more than 0 axes"),
         (Scatter("nd"), [(3,), (1, 2), (1,)], "fif", "address 2 axes"),

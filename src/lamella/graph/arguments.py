@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 import inspect
+import reprlib
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
+
+from numpy.typing import DTypeLike
 
 from lamella.errors import ModelError
 from lamella.text import suggestion
@@ -38,13 +41,16 @@ def _check(cls: Any, positional: int, keywords: tuple[str, ...]) -> None:
 
 def checked_attribute(layer: Any, name: str, value: Any) -> Any:
     """What a layer keeps when it is assigned this value. A choice's text becomes its enum."""
-    choices = _choice_fields(layer.__class__).get(name)
-    if choices is not None:
-        if value not in list(choices):
+    declared = _field_types(layer.__class__).get(name)
+    if isinstance(declared, type) and issubclass(declared, StrEnum):
+        if value not in list(declared):
             raise ModelError(
-                f"{layer.type} has no {name} {value!r}; choose from {', '.join(choices)}"
+                f"{layer.type} has no {name} {value!r}; choose from {', '.join(declared)}"
             )
-        value = choices(value)
+        value = declared(value)
+    elif declared is not None and not layer.custom:
+        if wanted := _wanted_instead(declared, value):
+            raise ModelError(f"{layer.type}'s {name} must be {wanted}, not {reprlib.repr(value)}")
     elif name == "backend" and not isinstance(value, str | None):
         raise ModelError(f"pin a layer with a back end's name, such as 'cpu', not {value!r}")
     elif not (layer.custom or name[0] == "_" or hasattr(type(layer), name)):
@@ -56,10 +62,22 @@ def checked_attribute(layer: Any, name: str, value: Any) -> Any:
 
 
 @functools.cache
-def _choice_fields(cls: Any) -> dict[str, type[StrEnum]]:
+def _field_types(cls: Any) -> dict[str, Any]:
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    types = {field.name: field.type for field in fields}
-    return {name: t for name, t in types.items() if isinstance(t, type) and issubclass(t, StrEnum)}
+    return {field.name: field.type for field in fields}
+
+
+def _wanted_instead(declared: Any, value: Any) -> str | None:
+    """What a value plainly fails to be. Shape rules check the rest, which may depend on inputs."""
+    if declared is int or (declared == int | None and value is not None):
+        return None if hasattr(value, "__index__") else "a whole number"
+    if declared is float or (declared == float | None and value is not None):
+        return None if hasattr(value, "__float__") else "a number"
+    if declared is DTypeLike and value is None:  # NumPy would take it for float64.
+        return "an element type"
+    if getattr(declared, "__name__", "") == "Network" and not isinstance(value, declared):
+        return "a Network"
+    return None
 
 
 def _unknown_attribute(type_name: str, name: str, known: Collection[str]) -> ModelError:

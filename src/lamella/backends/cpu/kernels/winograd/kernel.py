@@ -1,9 +1,11 @@
-"""The loop nest. A task takes a block of tiles, and one or all *bands* of filters:
+"""The loop nest of Winograd's algorithm.
 
-for each tile: transform its inputs
-for each band:
-    for each point: multiply the tiles' channels by the band's weights
-    for each tile: transform its products to outputs, apply the epilogue, and store
+A task takes a block of tiles, and one or all *bands* of filters:
+
+    for each tile: transform its inputs
+    for each band:
+        for each point: multiply the tiles' channels by the band's weights
+        for each tile: transform its products to outputs, apply the epilogue, and store
 """
 
 from collections.abc import Sequence
@@ -12,18 +14,10 @@ import numpy as np
 
 from lamella.backends.cpu.codegen.function import dot, unravel
 from lamella.backends.cpu.codegen.values import ADDRESS, F32, Int, Lanes, Pointer, Value, smaller
-from lamella.backends.cpu.kernels.arithmetic import (
-    FLOATS,
-)
+from lamella.backends.cpu.kernels.arithmetic import FLOATS
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.packing import interleave
-from lamella.backends.cpu.kernels.tile import (
-    Prefetcher,
-    Sums,
-    choose_tile,
-    row_starts,
-    row_tiles,
-)
+from lamella.backends.cpu.kernels.tile import Prefetcher, Sums, choose_tile, row_starts, row_tiles
 from lamella.backends.cpu.kernels.winograd.choice import TRANSFORM_CYCLES, Plan
 from lamella.backends.cpu.kernels.winograd.schemes import SCHEMES
 from lamella.backends.cpu.schedule import Kernel, Schedule
