@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,19 @@ def call(*command, cwd):
     return done.stdout
 
 
+def fetch(*command, cwd):
+    """A command that downloads. It has three tries, as a network may fail once."""
+    for _ in range(2):
+        try:
+            return call(*command, cwd=cwd)
+        except AssertionError as failure:
+            print(failure)
+            time.sleep(5)
+    return call(*command, cwd=cwd)
+
+
 def wheel(folder):
-    call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+    fetch(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
     (path,) = folder.glob("lamella-*-py3-none-any.whl")
     return path
 
@@ -44,8 +56,9 @@ def git_url(folder):
 def test_the_installed_package_runs_a_model(source, tmp_path, monkeypatch):
     monkeypatch.setenv("LAMELLA_CACHE_DIR", str(tmp_path / "cache"))
     scripts = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")
-    call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    call(scripts / "python", "-m", "pip", "install", "--no-compile", source(tmp_path), cwd=tmp_path)
+    call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", scripts / "python"]
+    fetch(*pip, "install", "--no-compile", source(tmp_path), cwd=tmp_path)
     where = call(scripts / "python", "-c", "import lamella; print(lamella.__file__)", cwd=tmp_path)
     package = Path(where.strip()).parent
     assert package.resolve().is_relative_to(tmp_path.resolve())
@@ -59,6 +72,6 @@ def test_the_installed_package_runs_a_model(source, tmp_path, monkeypatch):
 
 
 def test_the_demo_sees_a_cat(tmp_path):
-    lines = call(sys.executable, ROOT / "examples" / "classify.py", cwd=tmp_path).splitlines()
+    lines = fetch(sys.executable, ROOT / "examples" / "classify.py", cwd=tmp_path).splitlines()
     assert lines[1].endswith(" cat")
     assert lines[-1].endswith(" ms.")
