@@ -34,8 +34,7 @@ def decode_arrays(content: bytes, path: Path) -> Array | dict[str, Array] | None
             raise InputError(f"{path} is not a NumPy file; write it with numpy.save or numpy.savez")
         return None
     try:
-        loaded = np.load(io.BytesIO(content), allow_pickle=False)
-        arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        arrays = _load(content)
     except Exception as error:  # The header parser, zipfile and zlib each have their own errors.
         if "allow_pickle" in str(error):
             raise InputError(
@@ -46,6 +45,16 @@ def decode_arrays(content: bytes, path: Path) -> Array | dict[str, Array] | None
     if isinstance(arrays, dict) and not all(isinstance(x, np.ndarray) for x in arrays.values()):
         raise InputError(f"{path} is an archive of other things than arrays; use numpy.savez")
     return arrays
+
+
+def _load(content: bytes, tries: int = 20) -> Array | dict[str, Array]:
+    try:
+        loaded = np.load(io.BytesIO(content), allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except SystemError:  # Python's parser, which reads the header, can fail if threads meet in it.
+        if tries == 1:
+            raise
+        return _load(content, tries - 1)
 
 
 def tensors_of(outputs: Mapping[str, Any]) -> dict[str, Array]:

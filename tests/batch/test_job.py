@@ -81,6 +81,20 @@ def test_bad_files_are_reported_and_tried_again(job):
     assert not (job.out / "failures.jsonl").exists()
 
 
+def test_threads_that_meet_in_pythons_parser_spoil_no_file(job, monkeypatch):
+    load, faults = np.load, [SystemError("AST constructor recursion depth mismatch")] * 2
+
+    def unlucky(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return load(*arguments, **options)
+
+    job.fill(1)
+    monkeypatch.setattr(np, "load", unlucky)
+    assert run(*job.arguments) == Summary(computed=1)
+    assert not faults
+
+
 def test_a_folder_is_walked_once_and_keeps_its_structure(job):
     (job.inputs / "a [1]/deep").mkdir(parents=True)
     (job.inputs / "a [1]/loop").symlink_to(job.inputs)
