@@ -87,11 +87,12 @@ def test_a_job_survives_the_death_of_one_of_two_workers(job, cluster):
             killed_at.append(done)
 
     summary = run(*job.arguments, scheduler=cluster.address, progress=kill_in_mid_job)
-    assert summary == Summary(computed=200, failed=1)
+    failures = (job.out / "failures.jsonl").read_text()
+    assert summary == Summary(computed=200, failed=1), failures
     assert killed_at[0] < 200
     job.check(200)
     assert (cluster.compiles("victim"), cluster.compiles("survivor")) == (1, 1)
-    assert "bad.png" in (job.out / "failures.jsonl").read_text()
+    assert "bad.png" in failures
     assert run(*job.arguments) == Summary(skipped=200, failed=1)
 
     blocked = parse("(float[n, 4] x) => (float[n, 4] y) { y = x.Mystery(x) }").SerializeToString()

@@ -86,8 +86,9 @@ def run_on_cluster(
         except LamellaError:
             raise
         except (Exception, CancelledError) as error:  # Whatever went wrong on another machine.
+            cause = " ".join(str(error).split())
             raise BackendError(
-                f"the cluster at {address} failed ({type(error).__name__}: {error}); check that it "
+                f"the cluster at {address} failed ({type(error).__name__}: {cause}); check that it "
                 "is up and has this version of Lamella, and run the job again to resume it"
             ) from error
         finally:
