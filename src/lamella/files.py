@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -54,6 +55,7 @@ def _load(content: bytes, tries: int = 20) -> Array | dict[str, Array]:
     except SystemError:  # Python's parser, which reads the header, can fail if threads meet in it.
         if tries == 1:
             raise
+        time.sleep(0.02 / tries)  # Or the same threads may meet again.
         return _load(content, tries - 1)
 
 
