@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lamella.backends.cpu.codegen.function import Variable, dot
-from lamella.backends.cpu.codegen.operations import TYPES, instruction_for, power
+from lamella.backends.cpu.codegen.operations import instruction_for, power
 from lamella.backends.cpu.codegen.values import F16, F32, F64, SCALAR, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.schedule import Kernel
 from lamella.backends.strided.accesses import Access, Accesses, Run, is_unit
@@ -14,18 +14,6 @@ from lamella.formula.expression import Apply, Axis, Checked, Expression, Literal
 from lamella.formula.operations import identity
 from lamella.graph import DType
 from lamella.sizes import Size, Traced, hint, same
-
-
-def unrenderable(expression: Expression) -> str | None:
-    """What in an expression this renderer has no code for, or None."""
-    for node in expression.walk():
-        if node.dtype not in TYPES:
-            return f"it has no {node.dtype} kernels"
-        if isinstance(node, Apply) and node.operation != "cast":
-            dtype = node.arguments[-1].dtype
-            if instruction_for(node.operation, dtype) is None:
-                return f"it has no kernel for {node.operation} in {dtype}"
-    return None
 
 
 def reducing_width(k: Kernel, extent: Size) -> int:

@@ -1,7 +1,6 @@
 """The calls to NVIDIA's driver: the only code of this back end that needs a GPU to run."""
 
 import contextlib
-import functools
 import itertools
 import math
 import weakref
@@ -45,9 +44,12 @@ def device_names() -> list[str]:
     return [_call(driver.cuDeviceGetName, 256, h).split(b"\0")[0].decode() for h in handles]
 
 
-@functools.cache
+_opened: dict[int, "CudaDevice"] = {}
+
+
 def open_device(number: int) -> "CudaDevice":
-    return CudaDevice(number)
+    """Threads that race all get the first, so that they share its weights and kernels."""
+    return _opened.get(number) or _opened.setdefault(number, CudaDevice(number))
 
 
 class _Owned:

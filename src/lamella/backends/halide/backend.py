@@ -1,7 +1,7 @@
 """The Halide back end's side of the seam."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,20 +10,17 @@ from lamella.backends.halide import compiler, operations, runtime, schedule_file
 from lamella.backends.halide.lowering import HalideLowering
 from lamella.backends.halide.program import HalideProgram
 from lamella.backends.halide.steps import Steps
-from lamella.backends.seam import Backend, Memory, Precision, Program, Progress, Settings
-from lamella.backends.strided.fusion import elements_of
+from lamella.backends.seam import Memory, Precision, Program, Progress, Settings
+from lamella.backends.strided.support import GeneratingBackend
 from lamella.errors import BackendError
 from lamella.formula.expression import Apply
-from lamella.graph import DType, Kind, Layer, Network
-from lamella.layers.reshaping import Reshaping
-from lamella.optimizer.decompose import can_decompose, decompose
+from lamella.graph import DType, Layer, Network
+from lamella.optimizer.decompose import decompose
 
-_PRODUCTS = (layers.Convolution, layers.TransposedConvolution, layers.MatMul, layers.Attention)
-_WITHOUT_FORMULA = (*_PRODUCTS, layers.Scatter, layers.Shape)  # Planning folds a Shape.
 _TARGETS = ("cpu", "opencl")
 
 
-class Halide(Backend):
+class Halide(GeneratingBackend):
     """Runs layers as Halide pipelines, on the "cpu" or the "opencl" target.
 
     `schedule` is the path of a YAML file with schedules for some layers. It is read at once.
@@ -56,35 +53,6 @@ class Halide(Backend):
         found = [f"cpu: {compiler.machine(on_device=False, threads=1).target}"]
         return found + ["opencl: the driver's default device"] * (not runtime.missing_opencl())
 
-    def unsupported(self, layer: Layer) -> str | None:
-        custom = layer.node_builder(self.name) is not None
-        if not custom and (reason := _has_no_kernel(layer)):
-            return reason
-        slots = (*layer.sources, *layer.outputs)
-        if any(slot.description is None for slot in slots):
-            return None
-        if any(slot.described.kind != Kind.TENSOR for slot in slots):
-            return "it needs tensors whose sizes are known before they are computed"
-        if reason := self._lacks(slot.described.dtype for slot in slots):
-            return reason
-        averages = isinstance(layer, layers.Scatter) and layer.reduction == "mean"
-        if averages and layer.outputs[0].described.dtype.kind != "f":
-            return "it has no kernel for a Scatter that averages integers"
-        if custom or isinstance(layer, Reshaping | layers.Concat | layers.Scatter):
-            return None
-        if isinstance(layer, _PRODUCTS):
-            dtype = layer.outputs[0].described.dtype
-            floats = dtype in (np.float16, np.float32)
-            return None if floats else f"it has no {dtype} kernel for {layer.type}"
-        elements = elements_of(layer)
-        if elements is None:
-            return f"it has no kernel for this form of {layer.type}"
-        nodes = [node for element in elements for node in element.walk()]
-        for node in (node for node in nodes if isinstance(node, Apply)):
-            if operations.lacks(node.operation, node.dtype, on_device=self._on_device):
-                return f"it has no {node.dtype} {node.operation} on the {self.target} target"
-        return self._lacks(node.dtype for node in nodes)
-
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
         progress("packing weights", 0, 1)
         decompose(network)
@@ -103,18 +71,23 @@ class Halide(Backend):
         machine = compiler.machine(on_device=self._on_device, threads=1)
         return repr((compiler.version(), machine.target, self._file))
 
-    def _lacks(self, types: Iterable[DType]) -> str | None:
-        for dtype in types:
-            # OpenCL devices need not compute in any other float.
-            optional = self._on_device and dtype in (np.float16, np.float64)
-            if optional or dtype not in operations.TYPES:
-                return f"it has no {dtype} kernels on the {self.target} target"
+    def _schedules(self, layer: Layer) -> bool:
+        return layer.node_builder(self.name) is not None or super()._schedules(layer)
+
+    def _lacks_type(self, dtype: DType) -> str | None:
+        # OpenCL devices need not compute in any other float.
+        optional = self._on_device and dtype in (np.float16, np.float64)
+        if optional or dtype not in operations.TYPES:
+            return f"it has no {dtype} kernels on the {self.target} target"
         return None
 
-
-def _has_no_kernel(layer: Layer) -> str | None:
-    if isinstance(layer, layers.TransposedConvolution) and not can_decompose(layer):
-        return "its weights are not constant"
-    if type(layer).formula is not Layer.formula or isinstance(layer, _WITHOUT_FORMULA):
+    def _lacks_operation(self, node: Apply) -> str | None:
+        if operations.lacks(node.operation, node.dtype, on_device=self._on_device):
+            return f"it has no {node.dtype} {node.operation} on the {self.target} target"
         return None
-    return f"it has no kernel for {layer.type}"
+
+    def _lacks_kernel(self, layer: Layer) -> str | None:
+        averages = isinstance(layer, layers.Scatter) and layer.reduction == "mean"
+        if averages and layer.outputs[0].described.dtype.kind != "f":
+            return "it has no kernel for a Scatter that averages integers"
+        return None if layer.node_builder(self.name) else super()._lacks_kernel(layer)
