@@ -124,6 +124,17 @@ def convolution(c):
     return c.epilogue(c.add(layer, x, c.operand(filters, depth, *window), *bias))
 
 
+def deep_product(c):
+    """Panels too long for the cache, which are cut along taps, lines of taps, or a single run."""
+    window, groups = c.choose(1, 1, 3), c.choose(1, 1, 2)
+    depth, filters = c.choose(3600, 4099, 4608) // window**2, groups * c.choose(24, 64, 83)
+    x = c.input(c.size(1, 2), groups * depth, c.size(5, 9), c.size(5, 9))
+    c.kernel, c.options = "convolution", {"winograd": False}
+    padding = [c.between(0, window // 2)] * 2
+    layer = layers.Convolution(groups=groups, pre_padding=padding, post_padding=padding)
+    return c.epilogue(c.add(layer, x, c.values(filters, depth, window, window), c.values(filters)))
+
+
 def residual(c):
     """Operands of an epilogue in the other layout, and broadcast along any axes."""
     channels, window = c.choose(9, 16, 40), c.choose(1, 3)
@@ -273,6 +284,7 @@ def movement(c):
 
 GENERATORS = [
     convolution,
+    deep_product,
     residual,
     winograd,
     depthwise,

@@ -59,7 +59,7 @@ class Compiling:
     threads: Threads = None
     fusion: Annotated[bool, typer.Option(help="Merge layers into single kernels.")] = True
     winograd: Annotated[
-        bool, typer.Option(help="Use Winograd's algorithm for 3x3 convolutions where it pays.")
+        bool, typer.Option(help="Use Winograd's faster convolutions and products where they pay.")
     ] = True
 
     def arguments(self) -> dict[str, Any]:

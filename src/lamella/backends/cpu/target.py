@@ -25,6 +25,7 @@ class Target:
     cache_bytes: int  # The least level-2 cache that a core with this set usually has.
     extensions: tuple[str, ...] = ()  # Optional features, which the kernels are laid out for.
     triple: str = ""
+    adds_apart: bool = False  # Whether additions have units of their own, and registers abound.
 
     def has(self, *features: str) -> bool:
         """Whether LLVM may use the instructions of any of these features."""
@@ -102,7 +103,8 @@ def host_targets() -> list[Target]:
     targets: list[Target] = []
     for target in TARGETS.values():
         if present.issuperset(target.features):
-            plain = replace(target, triple=triple)
+            apart = target.name == "avx512" and "sse4a" in present  # Only AMD's cores have both.
+            plain = replace(target, triple=triple, adds_apart=apart)
             extensions = [name for name in EXTENSIONS.get(target.name, ()) if name in present]
             targets += dict.fromkeys((extended(plain, extensions), plain))
     return targets

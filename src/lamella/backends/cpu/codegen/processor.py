@@ -65,15 +65,18 @@ def set_float_mode(code: Function, mode: Value) -> None:
         code.call("llvm.aarch64.set.fpcr", mode)
 
 
-def in_order(x: Value) -> Value:
+def in_order(x: Value, *kept: Value) -> Value:
     """The same vector, computed here and now.
 
     With every register taken, LLVM's regrouping of sums and hoisting of loads only cause spills.
     It moves nothing across an empty piece of assembly that claims to change the vector.
+    The `kept` vectors stay in their registers until here, so that `x` cannot move into one.
     """
     target, bits = x.code.target, x.width * x.dtype.itemsize * 8
     widest = 512 if target.has("avx512f") else 256 if target.has("avx") else 128
     register = {"x86_64": "v", "aarch64": "w"}.get(target.architecture)
     if register is None or bits > widest:
         return x
-    return x.code.value(f'call {x.type} asm sideeffect "", "={register},0"({x})', x.dtype, x.width)
+    places = ",".join((f"={register}", "0", *[register] * len(kept)))
+    call = f'call {x.type} asm sideeffect "", "{places}"({", ".join(map(str, (x, *kept)))})'
+    return x.code.value(call, x.dtype, x.width)

@@ -11,6 +11,8 @@ import numpy as np
 
 from lamella.backends import Precision
 from lamella.backends.cpu.codegen.dots import dot_bfloats, dot_integers, regrouped
+from lamella.backends.cpu.codegen.function import Variable
+from lamella.backends.cpu.codegen.processor import in_order
 from lamella.backends.cpu.codegen.values import BF16, F16, F32, I8, I32, Int, Lanes, Pointer, Value
 from lamella.backends.cpu.schedule import Kernel, Schedule
 from lamella.backends.cpu.target import Target, Tile
@@ -36,6 +38,7 @@ class Arithmetic:
     operand: DType = F32
     total: DType = F32
     group: int = 1  # The elements of the depth that one step takes.
+    unroll: int = 4  # The steps in one turn of a whole tile's loop.
     limits_codes: bool = False  # Whether rows must hold nothing above `LARGEST_SAFE_CODE`.
 
     @property
@@ -68,7 +71,13 @@ class Arithmetic:
         for start, length in k.blocks(depth, unroll):
             yield start, block(start, length)
 
-    def broadcast(self, place: Pointer, lanes: int) -> Value:
+    def add_step(self, cells: Sequence[Variable], place: Pointer, weights: list[Value]) -> None:
+        """Add one step's products to a row of a tile."""
+        operands = self._broadcast(place, place.address.code.target.lanes)
+        for cell, weight in zip(cells, weights, strict=True):
+            cell.value = in_order(self.accumulate(cell.value, operands, weight))
+
+    def _broadcast(self, place: Pointer, lanes: int) -> Value:
         """One step's operands of a row, in every lane."""
         if self.group == 1:
             return place.load().spread(lanes)
@@ -81,6 +90,36 @@ class Arithmetic:
     @property
     def _loaded(self) -> DType:
         return self.operand
+
+
+@dataclass(frozen=True)
+class _Pairs(Arithmetic):
+    """A step is three rows of a float32 panel, the first two of which are paired.
+
+    The whole tile takes the pair and then the third, as registers cannot hold all three rows.
+    """
+
+    def tiles(self, target: Target) -> Sequence[Tile]:
+        return Tile(7, 3), Tile(7, 2)
+
+    def steps(self, k: Kernel, panel: Pointer, depth: Int, width: int, unroll: int) -> Blocks:
+        lanes = Lanes(k.target.lanes, k.target.lanes)
+
+        def parts(at: Pointer) -> Iterator[Step]:
+            for start, stop in ((0, 2 * width), (2 * width, 3 * width)):
+                yield 0, [(at + c).load(lanes) for c in range(start, stop, lanes.width)]
+
+        for step in k.range(depth):
+            yield step, parts(panel + step * (3 * width))
+
+    def add_step(self, cells: Sequence[Variable], place: Pointer, weights: list[Value]) -> None:
+        if len(weights) == len(cells):
+            FLOATS.add_step(cells, place + 2, weights)
+            return
+        a0, a1 = ((place + n).load().spread(weights[0].width) for n in (0, 1))
+        for cell, b0, b1 in zip(cells, weights, weights[len(cells) :], strict=False):
+            left, right = a0 + b1, a1 + b0
+            cell.value = in_order(left.fma(right, cell.value), left, right)
 
 
 @dataclass(frozen=True)
@@ -158,6 +197,7 @@ class _Nibbles(Arithmetic):
 
 
 FLOATS = Arithmetic()
+PAIRS = _Pairs("_paired", group=3, unroll=1)
 HALVES = Arithmetic("_fp16", F16)
 BFLOATS = _BFloats("_bf16", U16, BF16, F32, 2)
 NIBBLES = _Nibbles("_int4", I32)

@@ -2,87 +2,136 @@
 
 Each output row (a pixel or a token) is the product of an input row with a matrix of weights, which
 is packed in *panels* as wide as a register tile. A task takes a block of rows and a block of panels
-that fits the level-2 cache:
+that fits the level-2 cache. If even one panel is too long for that, its depth is cut in *sections*:
 
-    for each tile of rows:
-        for each panel:
-            sum the products in registers, apply the epilogue, and store
+    for each section:
+        for each tile of rows:
+            for each panel:
+                sum the products in registers, on top of those of earlier sections
+                after the last section, apply the epilogue and store
 """
 
 import itertools
 from collections.abc import Sequence
 
 from lamella.backends.cpu.codegen.function import dot, unravel
-from lamella.backends.cpu.codegen.values import Int, Lanes, Value, larger, smaller
+from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, larger, smaller
+from lamella.backends.cpu.kernels import pairs
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.packing import pack
 from lamella.backends.cpu.kernels.problem import Contraction
-from lamella.backends.cpu.kernels.rows import rows_of
+from lamella.backends.cpu.kernels.rows import Rows, rows_of
 from lamella.backends.cpu.kernels.tile import Prefetcher, Sums, choose_tile, row_tiles
 from lamella.backends.cpu.schedule import LEAST_CYCLES, TASKS_PER_THREAD, Kernel, Schedule
 from lamella.backends.cpu.target import Tile
-from lamella.backends.strided.views import View
 from lamella.sizes import Size, ceil_divide, hint, maximum, minimum, product, round_up, same
 
 _MOST_ROWS = 384  # In one task. More would gain nothing, as its weights are reused enough.
+_FEW_ROWS = 48  # With fewer, a task waits on its weights.
 _LIGHT = 16  # The cost of an epilogue that is worth repeating for each register of a tile.
 _LINE_FLOATS = 16
 
 
 def contract(schedule: Schedule, name: str, problem: Contraction, epilogue: Epilogue) -> None:
+    if paired := pairs.choose(schedule, problem):
+        problem = pairs.balance_rows(schedule, problem, paired)
+        with schedule.kernel(name + problem.arithmetic.name) as k:
+            _Task(k, pairs.PairedRows(k, problem, paired), epilogue).emit()
+        return
     arithmetic = problem.arithmetic
     tile = choose_tile(schedule.target, problem.row_count, problem.columns, arithmetic)
     depth_axes = problem.weights.rank - len(problem.batch) - 2
     width = tile.vectors * schedule.target.lanes
     packed = pack(schedule, problem.weights, depth_axes, width, arithmetic)
     with schedule.kernel(name + arithmetic.name) as k:
-        _emit(k, problem, epilogue, tile, packed)
+        _Task(k, rows_of(k, problem, tile, packed), epilogue).emit()
 
 
-def _emit(k: Kernel, problem: Contraction, epilogue: Epilogue, tile: Tile, packed: View) -> None:
-    rows, output = rows_of(k, problem, tile, packed), _Output(k, problem, epilogue, tile)
-    *_, groups, group_panels, steps, step_size = packed.shape
-    panels, panel_size = groups * group_panels, steps * step_size
+class _Task:
+    """One block of rows by one block of panels."""
 
-    row_block, panel_block = _blocks(k, problem, tile, packed, rows.least_columns)
-    batch_shape = [span.extent for span in problem.batch]
-    blocks = [ceil_divide(problem.row_count, row_block), ceil_divide(panels, panel_block)]
-    k.tasks = product(batch_shape + blocks)
-    *batch, row_number, panel_number = unravel(k.task, k.sizes(batch_shape + blocks))
-    first_row, first_panel = row_number * k.size(row_block), panel_number * k.size(panel_block)
-    row_count = smaller(k.size(row_block), k.size(problem.row_count) - first_row)
-    last_panel = smaller(first_panel + k.size(panel_block), k.size(panels))
+    def __init__(self, k: Kernel, rows: Rows, epilogue: Epilogue) -> None:
+        problem, packed = rows.problem, rows.packed
+        self.k, self.rows, self.tile = k, rows, rows.tile
+        self.output = _Output(k, problem, epilogue, rows.tile)
+        self.panels, self.panel_size = product(packed.shape[-4:-2]), product(packed.shape[-2:])
+        self.row_block, self.panel_block = _blocks(k, rows)
 
-    source = k.pointer(problem.source) + dot(batch, k.sizes([s.stride for s in problem.batch]))
-    repeated = packed.broadcast((*batch_shape, *packed.shape[len(batch) :]))
-    weights = k.pointer(packed) + dot(batch, k.sizes(repeated.strides[: len(batch)]))
-    prefetcher = None
-    if hint(panels * panel_size) * packed.dtype.itemsize > k.target.cache_bytes // 2:
-        next_block = weights + last_panel * k.size(panel_size)
-        prefetcher = Prefetcher(k, next_block, int(step_size), larger(row_count // tile.rows, 1))
+        batch_shape = [span.extent for span in problem.batch]
+        row_blocks = ceil_divide(problem.row_count, self.row_block)
+        counts = [*batch_shape, row_blocks, ceil_divide(self.panels, self.panel_block)]
+        k.tasks = product(counts)
+        *self.batch, row_number, panel_number = unravel(k.task, k.sizes(counts))
+        self.first_row = row_number * k.size(self.row_block)
+        self.row_count = smaller(k.size(self.row_block), k.size(problem.row_count) - self.first_row)
+        self.first_panel = panel_number * k.size(self.panel_block)
+        self.last_panel = smaller(self.first_panel + k.size(self.panel_block), k.size(self.panels))
 
-    rows.begin(source, first_row)
-    for top, height, real in row_tiles(k, row_count, k.size(problem.row_count) % tile.rows, tile):
-        rows.advance(height, real)
-        for panel in k.range(first_panel, last_panel):
-            group, number = (
-                (0, panel) if same(groups, 1) else unravel(panel, k.sizes([groups, group_panels]))
-            )
-            place = batch, first_row + top, group, number * output.width
-            if height == tile.rows:
-                output.prefetch(*place)
-            rows.prepare(group, k.integer(number).equals(0) | k.integer(panel).equals(first_panel))
-            sums = Sums(k, height, tile.vectors, problem.arithmetic)
-            # A short tile waits on its own weights, and must not share the bus with others.
-            ahead = prefetcher if height == tile.rows else None
-            rows.multiply(sums, weights + panel * k.size(panel_size), ahead)
-            output.store(sums, real, *place)
+        source_strides = k.sizes([span.stride for span in problem.batch])
+        self.source = k.pointer(problem.source) + dot(self.batch, source_strides)
+        repeated = packed.broadcast((*batch_shape, *packed.shape[len(batch_shape) :]))
+        weight_strides = k.sizes(repeated.strides[: len(batch_shape)])
+        self.weights = k.pointer(packed) + dot(self.batch, weight_strides)
+        kept = self.row_block * self.panel_block * self.output.width if rows.sections > 1 else 0
+        self.unfinished = k.scratch(kept, problem.arithmetic.total)
+
+    def emit(self) -> None:
+        k, rows = self.k, self.rows
+        rest = k.size(rows.problem.row_count) % self.tile.rows
+        for section in k.range(rows.sections):
+            rows.begin(self.source, self.first_row)
+            for top, height, real in row_tiles(k, self.row_count, rest, self.tile):
+                rows.advance(height, real)
+                for panel in k.range(self.first_panel, self.last_panel):
+                    self._multiply(section, top, height, real, panel)
+
+    def _multiply(self, section: Int, top: Int, height: int, real: Int, panel: Int) -> None:
+        k, rows, width, whole = self.k, self.rows, self.output.width, height == self.tile.rows
+        groups = k.sizes(rows.packed.shape[-4:-2])
+        group, number = (0, panel) if same(rows.packed.shape[-4], 1) else unravel(panel, groups)
+        place = self.batch, self.first_row + top, group, number * width
+        last = section + 1 >= rows.sections
+        for _ in k.when(whole and last):
+            self.output.prefetch(*place)
+        rows.prepare(group, k.integer(number).equals(0) | k.integer(panel).equals(self.first_panel))
+
+        sums = Sums(k, height, self.tile.vectors, rows.problem.arithmetic)
+        kept = self.unfinished + ((panel - self.first_panel) * k.size(self.row_block) + top) * width
+        for _ in k.when(section > 0):
+            sums.load(kept, width)
+        weights = self.weights + panel * k.size(self.panel_size)
+        # A short tile waits on its own weights, and must not share the bus with others.
+        ahead = self._prefetcher(weights, section, top) if whole else None
+        rows.multiply(sums, weights, section, ahead)
+        for done in k.branches(last):
+            if done:
+                rows.finish(sums, number * width)
+                self.output.store(sums, real, *place)
+            else:
+                sums.store(kept, width)
+
+    def _prefetcher(self, panel: Pointer, section: Int, top: Int) -> Prefetcher | None:
+        """For this tile's share of the panel's next section, or of its place in the next block."""
+        k, packed, sections = self.k, self.rows.packed, self.rows.sections
+        if hint(self.panels * self.panel_size) * packed.dtype.itemsize <= k.target.cache_bytes // 2:
+            return None
+        size, onward = (
+            k.size(self.panel_size // sections),
+            k.size(self.panel_block * self.panel_size),
+        )
+        if sections > 1:
+            onward = k.integer(section + 1 < sections).select((section + 1) * size, onward)
+        passes, usual = (
+            larger(self.row_count // self.tile.rows, 1),
+            hint(self.row_block) // self.tile.rows,
+        )
+        start = panel + onward + top // self.tile.rows * (size // passes)
+        return Prefetcher(k, start, int(packed.shape[-1]), passes, usual)
 
 
-def _blocks(
-    k: Kernel, problem: Contraction, tile: Tile, packed: View, least_columns: int
-) -> tuple[Size, Size]:
+def _blocks(k: Kernel, reader: Rows) -> tuple[Size, Size]:
     """The rows and the panels of a task. Threads divide large weights, and share small ones."""
+    problem, packed, tile = reader.problem, reader.packed, reader.tile
     rows, lanes = problem.row_count, k.target.lanes
     panels, panel_size = product(packed.shape[-4:-2]), product(packed.shape[-2:])
     batches = maximum(product(span.extent for span in problem.batch), 1)
@@ -90,12 +139,18 @@ def _blocks(
     tasks = ceil_divide(k.threads * TASKS_PER_THREAD, batches)
     tasks = maximum(minimum(tasks, cycles // LEAST_CYCLES), 1)
     # This block and the next, which is being fetched, share the cache with the rows.
-    fitting = k.target.cache_bytes // 8 // maximum(panel_size * packed.dtype.itemsize, 1)
+    section_bytes = maximum(panel_size * packed.dtype.itemsize // reader.sections, 1)
+    fitting = k.target.cache_bytes // 4 // section_bytes
     panel_block: Size = panels
     if hint(panels) > hint(fitting) or hint(rows) < hint(tasks) * tile.rows:
         panel_block = minimum(fitting, panels * ceil_divide(rows, _MOST_ROWS) // tasks)
-    panel_block = maximum(panel_block, ceil_divide(least_columns, tile.vectors * lanes))
-    row_blocks = ceil_divide(tasks, maximum(ceil_divide(panels, panel_block), 1))
+    panel_block = maximum(panel_block, ceil_divide(reader.least_columns, tile.vectors * lanes))
+    panel_blocks = maximum(ceil_divide(panels, panel_block), 1)
+    row_blocks = ceil_divide(tasks, panel_blocks)
+    if hint(panels) > hint(fitting):
+        # Each block of rows fetches the weights again, so make few unless threads would be idle.
+        needed = ceil_divide(k.threads * 2, panel_blocks * batches)
+        row_blocks = minimum(row_blocks, maximum(rows // _FEW_ROWS, needed))
     row_blocks = maximum(maximum(row_blocks, ceil_divide(rows, _MOST_ROWS)), 1)
     return round_up(maximum(ceil_divide(rows, row_blocks), 1), tile.rows), panel_block
 

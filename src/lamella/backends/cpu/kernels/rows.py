@@ -7,6 +7,7 @@ small table holds the address of each tap, or that of a pixel of zeros.
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -26,7 +27,7 @@ from lamella.backends.cpu.kernels.arithmetic import LARGEST_SAFE_CODE, NIBBLES
 from lamella.backends.cpu.kernels.problem import Contraction, Span, merged
 from lamella.backends.cpu.kernels.tile import Prefetcher, Sums
 from lamella.backends.cpu.schedule import Kernel
-from lamella.backends.cpu.target import Tile
+from lamella.backends.cpu.target import Target, Tile
 from lamella.backends.strided.views import View
 from lamella.sizes import hint, maximum, product, round_up, same
 
@@ -40,15 +41,35 @@ class Rows:
 
     least_columns = 1  # What a task should multiply each row by, for reading it to be worthwhile.
 
-    def __init__(self, k: Kernel, problem: Contraction, tile: Tile, packed: View) -> None:
-        self.k, self.problem, self.packed = k, problem, packed
+    def __init__(
+        self, k: Kernel, problem: Contraction, tile: Tile, packed: View, *, cut: bool = False
+    ) -> None:
+        self.k, self.problem, self.tile, self.packed = k, problem, tile, packed
         self.spans = list(problem.rows) if problem.borders else merged(problem.rows)
         # Each block of 4-bit weights has its own scales, and so is a run of its own.
         self.depth = problem.depth if problem.arithmetic is NIBBLES else merged(problem.depth)
         self._table = k.scratch(problem.taps * tile.rows, ADDRESS)
+        self._offset: Int = 0
+        self.sections = self._cut() if cut and hint(problem.row_count) > tile.rows else 1
+
+    def _cut(self) -> int:
+        """Divide the taps, the outermost runs or the only run evenly. Return into how many."""
+        problem, (extent, stride) = self.problem, self.depth[0]
+        size = product(self.packed.shape[-2:]) * self.packed.dtype.itemsize
+        if not (isinstance(size, int) and isinstance(extent, int)):
+            return 1
+        alone = len(self.depth) == 1 and not problem.borders
+        parts = extent // problem.arithmetic.group if alone else extent
+        parts = problem.taps if problem.borders else parts
+        wanted = sections_wanted(self.k.target, size)
+        nearest = (*range(wanted, 2 * wanted + 2), *range(wanted - 1, 0, -1))
+        count: int = next(n for n in nearest if parts % n == 0)
+        if alone and count > 1:
+            self.depth = [Span(count, extent // count * stride), Span(extent // count, stride)]
+        return count
 
     def begin(self, source: Pointer, first: Int) -> None:
-        """Start a task at this row."""
+        """Start at this row."""
         self._source = source
         self._odometer = Odometer(self.k, self.k.sizes([x.extent for x in self.spans]), first)
 
@@ -68,14 +89,17 @@ class Rows:
         """Turn to this group's channels, unless the last panel read the same ones."""
         self._offset = group * self.k.size(self.problem.group_stride)
 
-    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
+    def multiply(self, sums: Sums, panel: Pointer, section: Int, ahead: Prefetcher | None) -> None:
         k, group = self.k, self.problem.arithmetic.group
         extent, stride = k.sizes(self.depth[-1])
         runs = self.problem.taps * product(span.extent for span in self.depth[:-1])
         run_size = k.size(product(self.packed.shape[-2:]) // maximum(runs, 1))
-        for number, rows in self._runs():
+        for number, rows in self.runs(section):
             weights = panel + number * run_size
             sums.multiply(rows, weights, extent // group, step=stride * group, prefetcher=ahead)
+
+    def finish(self, sums: Sums, column: Int) -> None:
+        """Undo whatever was done to the rows and weights that changes their sums."""
 
     def _list_taps(self, start: Pointer, pixel: Sequence[Int], row: Int) -> None:
         k, borders, padding = self.k, self.problem.borders, self.problem.padding
@@ -93,18 +117,27 @@ class Rows:
             chosen = inside.select(address.address, k.pointer(padding).address)
             (self._table + row + number * self._height).store(chosen)
 
-    def _runs(self) -> Iterator[tuple[Int, list[Pointer]]]:
-        """Loop over the runs. Yield each one's number, and where it starts in each row."""
+    def runs(self, section: Int = 0) -> Iterator[tuple[Int, list[Pointer]]]:
+        """Loop over a section's runs. Yield each one's number, and where it starts in each row."""
         k, dtype = self.k, self.problem.source.dtype
         if self.problem.borders:
-            for tap in k.range(self.problem.taps):
+            taps = self.problem.taps // self.sections
+            for tap in k.range(section * taps, (section + 1) * taps):
                 entries = self._table + tap * self._height
                 yield tap, [(entries + n).follow(dtype) + self._offset for n in range(self._height)]
             return
         extents, strides = (k.sizes([span[n] for span in self.depth[:-1]]) for n in (0, 1))
+        skipped: Int = 0
+        offset = self._offset
+        if self.sections > 1:
+            extents[0] //= self.sections
+            skipped, offset = (
+                section * math.prod(extents),
+                offset + section * extents[0] * strides[0],
+            )
         for number, position in _counted(k, extents):
-            shift = dot(position, strides) + self._offset
-            yield number, [start + shift for start in self._starts]
+            shift = dot(position, strides) + offset
+            yield skipped + number, [start + shift for start in self._starts]
 
 
 class StagedRows(Rows):
@@ -129,7 +162,7 @@ class StagedRows(Rows):
         """A run's last vector is stored whole, with zeros that the next run overwrites."""
         k, extent = self.k, self.k.size(self.depth[-1].extent)
         itemsize = max(self._stage.dtype.itemsize, self.problem.source.dtype.itemsize)
-        for number, rows in self._runs():
+        for number, rows in self.runs():
             for start, lanes in k.vectors(extent, width=k.target.lanes * 4 // itemsize):
                 vectors = [self.problem.arithmetic.convert((x + start).load(lanes)) for x in rows]
                 self._keep(vectors, number * extent + start, lanes)
@@ -138,7 +171,7 @@ class StagedRows(Rows):
         for row, vector in zip(self._rows_in(self._stage), vectors, strict=True):
             (row + place).store(vector)
 
-    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
+    def multiply(self, sums: Sums, panel: Pointer, section: Int, ahead: Prefetcher | None) -> None:
         steps, group = self.k.size(self.packed.shape[-2]), self.problem.arithmetic.group
         sums.multiply(self._rows_in(self._stage), panel, steps, step=group, prefetcher=ahead)
 
@@ -175,8 +208,8 @@ class SplitRows(StagedRows):
                 (self._steps + self._count.value).store(k.integer(place // 4 + step))
                 self._count.value += wanted.lane(step).cast(I64)
 
-    def multiply(self, sums: Sums, panel: Pointer, ahead: Prefetcher | None) -> None:
-        super().multiply(sums, panel, ahead)
+    def multiply(self, sums: Sums, panel: Pointer, section: Int, ahead: Prefetcher | None) -> None:
+        super().multiply(sums, panel, section, ahead)
         for entry in self.k.range(self._count.value):
             start = (self._steps + entry).load() * 4
             rows = [row + start for row in self._rows_in(self._excess)]
@@ -193,7 +226,14 @@ def rows_of(k: Kernel, problem: Contraction, tile: Tile, packed: View) -> Rows:
         whole_steps = same(run.stride, 1) and same(run.extent % arithmetic.group, 0)
         short = hint(run.extent) < _SHORT_RUN * arithmetic.group and (others or problem.borders)
         ready = whole_steps and not short
-    return (Rows if ready else StagedRows)(k, problem, tile, packed)
+    return (
+        Rows(k, problem, tile, packed, cut=True) if ready else StagedRows(k, problem, tile, packed)
+    )
+
+
+def sections_wanted(target: Target, panel_bytes: int) -> int:
+    """Into how many sections of the depth to cut a panel, for the cache to hold several."""
+    return max(-(-panel_bytes // (target.cache_bytes // 6)), 1)
 
 
 def _counted(k: Kernel, extents: Sequence[Int]) -> Iterator[tuple[Int, Sequence[Int]]]:

@@ -1,16 +1,16 @@
 """The register tile: the innermost loop of every matrix product here."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from lamella.backends.cpu.codegen.function import Variable
-from lamella.backends.cpu.codegen.processor import in_order
 from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, smaller
 from lamella.backends.cpu.kernels.arithmetic import FLOATS, Arithmetic
 from lamella.backends.cpu.schedule import Kernel
 from lamella.backends.cpu.target import Target, Tile
 from lamella.sizes import Size, ceil_divide, hint
 
-_UNROLL = 4
+_LINE = 64
 _FINE_BITS = 4  # A prefetcher counts in fractions of an element.
 _CHAINS = 8  # Independent sums that keep two multiply-add units of four cycles' latency busy.
 
@@ -55,14 +55,12 @@ class Sums:
         arithmetic, panel, rows = self.arithmetic, panel.settled(), [row.settled() for row in rows]
         # Tiles at the edges do little of the work, and unrolled they would be most of the code.
         whole = (len(self.cells), len(self.cells[0])) in arithmetic.tiles(self.k.target)
-        unroll = _UNROLL if whole else 1
+        unroll = arithmetic.unroll if whole else 1
         for start, block in arithmetic.steps(self.k, panel, depth, self.width, unroll):
             starts = [row + start * step for row in rows]
             for d, weights in block:
                 for row, cells in zip(starts, self.cells, strict=True):
-                    operands = arithmetic.broadcast(row + d * step, self.lanes.width)
-                    for cell, weight in zip(cells, weights, strict=True):
-                        cell.value = in_order(arithmetic.accumulate(cell.value, operands, weight))
+                    arithmetic.add_step(cells, row + d * step, weights)
             if prefetcher is not None:
                 prefetcher.fetch(unroll)
 
@@ -75,6 +73,10 @@ class Sums:
         for row, cells in enumerate(self.cells):
             yield from ((row, c, cell) for c, cell in zip(self.columns, cells, strict=True))
 
+    def load(self, block: Pointer, row_stride: Int) -> None:
+        for row, column, cell in self:
+            cell.value = (block + row * row_stride + column).load(self.lanes)
+
     def store(self, block: Pointer, row_stride: Int) -> None:
         for row, column, cell in self:
             (block + row * row_stride + column).store(cell.value)
@@ -83,13 +85,16 @@ class Sums:
 class Prefetcher:
     """Draws the next block of weights into the cache, spread evenly over the work on this one."""
 
-    def __init__(self, k: Kernel, start: Pointer, width: int, passes: Int) -> None:
-        """`passes` is how often each weight is used, in panels of `width` elements a step."""
+    def __init__(self, k: Kernel, start: Pointer, width: int, passes: Int, usual: int) -> None:
+        """Each weight, of `width` in a step, is used in some `passes`, expected to be `usual`."""
         self._start, self._offset = start, k.variable(0)
         self._step = ((width << _FINE_BITS) + passes - 1) // passes
+        self._lines = width * start.dtype.itemsize / (_LINE * max(usual, 2))
 
     def fetch(self, steps: int) -> None:
-        (self._start + (self._offset.value >> _FINE_BITS)).prefetch()
+        place = self._start + (self._offset.value >> _FINE_BITS)
+        for line in range(math.ceil(self._lines * steps)):
+            (place + line * _LINE // place.dtype.itemsize).prefetch()
         self._offset.value += self._step * steps
 
 

@@ -160,11 +160,12 @@ class Winograd:
         products = k.scratch(self.tile_block * row_stride, arithmetic.total)
         weights = k.pointer(self.packed) + band * (self.points * self.band * panel_size)
         rest = k.size(self.tiles) % self.tile.rows
+        usual = -(-min(hint(self.tiles), self.tile_block) // self.tile.rows)
         for point in k.range(self.points):
             for panel in k.range(self.band):
                 at = weights + (point * self.band + panel) * panel_size
                 ahead = at + panel_size * -(-4096 // panel_size)
-                prefetcher = Prefetcher(k, ahead, step, (count - 1) // self.tile.rows + 1)
+                prefetcher = Prefetcher(k, ahead, step, (count - 1) // self.tile.rows + 1, usual)
                 for top, height, real in row_tiles(k, count, rest, self.tile):
                     start = transformed + point * self.point_stride + top * self.tile_stride
                     rows = row_starts(start, self.tile_stride, height, real)

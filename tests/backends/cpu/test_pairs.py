@@ -1,0 +1,115 @@
+"""Paired products against float64, on every instruction set, whether or not they pay there."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella import layers
+from lamella.backends.cpu.backend import Cpu
+from tests.support import kernel_cases, native
+
+TARGETS = [replace(target, adds_apart=True) for target in native.runnable_targets()]
+DEPTH, COLUMNS = 515, 300
+
+
+def convolution(c):
+    window, attributes, _ = kernel_cases.window_of(c, c.choose(1, 2))
+    spatial = [c.between(5, 9) for _ in window]
+    attributes["stride"][0] = 2  # Else a 3x3 window would go to the other Winograd kernel.
+    depth, filters = c.choose(384, 391, 512), c.choose(288, 301)
+    x = c.input(*layers.Layout(attributes["layout"]).arrange("batch", depth, spatial))
+    c.sizes["batch"], c.kernel, c.tolerance = [1, 2, 1], "convolution_paired", 5e-6
+    weights = c.random.standard_normal((filters, depth, *window), np.float32)
+    c.scale = 4 * weights[0].size ** 0.5
+    return c.epilogue(c.add(layers.Convolution(**attributes), x, weights, c.values(filters)))
+
+
+def matmul(c):
+    depth, columns = c.choose(384, 385, 386, 4099), c.choose(288, 301)
+    c.kernel, c.tolerance, c.scale = "matmul_paired", 5e-6, 4 * depth**0.5
+    weights = c.random.standard_normal((depth, columns), np.float32)
+    return c.epilogue(c.add(layers.MatMul(), c.input(c.size(1, 2), c.size(24, 60), depth), weights))
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("generator", [convolution, matmul])
+def test_odd_sizes_between_guard_pages(generator, target):
+    for seed in range(4):
+        with native.between_guard_pages():
+            kernel_cases.check(generator, 100 * target.lanes + seed, target)
+
+
+def multiply(x, weights, **options):
+    """The product, and whether it was paired."""
+    network = lamella.Network()
+    rows = network.add_input("x", ("rows", len(weights)), "float32")
+    network.add_output("y", network.add(layers.MatMul(), rows, weights).outputs[0])
+    engine = lamella.compile(network, backends=[Cpu(TARGETS[0])], **options)
+    return engine.run({"x": x})["y"], any("paired" in step.kernel for step in engine.steps)
+
+
+@pytest.fixture
+def operands():
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.float32) for shape in ((32, DEPTH), (DEPTH, COLUMNS))]
+
+
+def powers(count, largest):
+    return np.float32(10) ** np.random.default_rng(1).uniform(-largest, largest, count).astype("f")
+
+
+HARD = {
+    "ordinary": lambda x, w: (x, w),
+    "positive inputs": lambda x, w: (x + 10, w),
+    "positive weights": lambda x, w: (x, w + 10),
+    "rows of any size": lambda x, w: (x * powers(len(x), 30)[:, None], w),
+    "columns of any size": lambda x, w: (x, w * powers(COLUMNS, 14) * np.float32(1e-14)),
+    "features in any unit": lambda x, w: (x / powers(DEPTH, 8), w * powers(DEPTH, 8)[:, None]),
+    "the largest floats": lambda x, w: (np.sign(x) * np.float32(3e38), w * np.float32(1e-6)),
+    "rows of zeros": lambda x, w: (x * (np.arange(len(x)) % 2)[:, None].astype("f"), w),
+    "dead columns": lambda x, w: (x, w * (np.arange(COLUMNS) % 2).astype("f")),
+    "dead features": lambda x, w: (x, w * (np.arange(DEPTH) % 2)[:, None].astype("f")),
+}
+
+
+@pytest.mark.parametrize("change", HARD.values(), ids=HARD)
+def test_each_result_is_accurate_whatever_the_sizes_of_its_terms(operands, change):
+    x, weights = change(*operands)
+    y, paired = multiply(x, weights)
+    exact, size = x.astype(float) @ weights, np.abs(x, dtype=float) @ np.abs(weights)
+    assert paired
+    assert (np.abs(y - exact) <= 1e-5 * size).all()
+    assert np.median(np.abs(y - exact)) <= 1e-6 * np.median(size)
+
+
+def test_the_worst_case_of_two_outliers_in_one_pair(operands):
+    x, weights = operands
+    x[:, 6:8] = 1e4
+    y, paired = multiply(x, weights)
+    exact = x.astype(float) @ weights
+    assert paired
+    assert np.linalg.norm(y - exact) < 2e-5 * np.linalg.norm(exact)
+
+
+def test_a_nan_or_an_infinity_stays_in_its_row(operands):
+    x, weights = operands
+    x[3, 6], x[9, 8] = np.nan, np.inf
+    y, paired = multiply(x, weights)
+    assert paired
+    assert np.flatnonzero(~np.isfinite(y).all(1)).tolist() == [3, 9]
+    assert not np.isfinite(y[[3, 9]]).any()
+
+
+@pytest.mark.parametrize("number", [0, np.inf, np.nan, 1e30])
+def test_weights_that_cannot_be_balanced_are_multiplied_plainly(operands, number):
+    x, weights = operands
+    weights[: DEPTH // 2, 7] = number
+    y, paired = multiply(x, weights)
+    assert not paired
+    np.testing.assert_array_equal(y, multiply(x, weights, winograd=False)[0])
+
+
+def test_winograd_false_turns_pairs_off(operands):
+    assert not multiply(*operands, winograd=False)[1]
