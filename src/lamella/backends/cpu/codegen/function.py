@@ -231,7 +231,7 @@ class Odometer:
         return [digit.value for digit in self._digits]
 
     def advance(self, step: Int = 1) -> None:
-        """Move on by one, or by none."""
+        """Move on by a step that goes no further than the end of the last axis."""
         for axis in reversed(range(len(self._digits))):
             digit = self._digits[axis].value + step
             wraps = digit.equals(self._extents[axis])

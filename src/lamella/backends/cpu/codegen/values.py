@@ -242,7 +242,7 @@ class Pointer(NamedTuple):
         code = self.address.code
         offset = code.integer(offset)
         step = f"getelementptr {type_name(self._stored)}, {self.address}, {offset}"
-        return Pointer(code.value(step, ADDRESS, offset.width), self.dtype)
+        return Pointer(code.value(step, ADDRESS, max(offset.width, self.address.width)), self.dtype)
 
     def load(self, lanes: Lanes = SCALAR, *, alignment: int = 0) -> Value:
         """Consecutive elements. Inactive lanes read nothing and hold zero."""

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from lamella.backends.cpu.codegen.dots import regrouped
-from lamella.backends.cpu.codegen.function import Odometer, dot
+from lamella.backends.cpu.codegen.function import Odometer, Variable, dot
 from lamella.backends.cpu.codegen.values import (
     ADDRESS,
     BOOL,
@@ -75,15 +75,37 @@ class Rows:
 
     def advance(self, height: int, real: Int) -> None:
         """Find the next tile's rows. Those after the `real` ones repeat the last."""
-        k, borders, odometer = self.k, self.problem.borders, self._odometer
-        strides = k.sizes([span.stride for span in self.spans])
-        self._height, self._starts = height, []
-        for row in k.range(height) if borders else range(height):
-            position = odometer.digits
-            self._starts.append(self._source + dot(position, strides))
-            if borders:
-                self._list_taps(self._starts[-1], position[-len(borders) :], row)
-            odometer.advance(1 if isinstance(real, int) else k.integer(row + 1 < real).cast(I64))
+        k, odometer, (extent, stride) = self.k, self._odometer, self.k.sizes(self.spans[-1])
+        self._height, starts = height, [Variable(self._source.address) for _ in range(height)]
+        whole = isinstance(real, int) and height == self.tile.rows
+        lines = whole and len(self.spans) > 1 and hint(self.spans[-1].extent) >= 2 * height
+        for in_one_line in k.branches(lines and odometer.digits[-1] + height <= extent):
+            if in_one_line:
+                first = self._find(self._table, height)
+                for row, start in enumerate(starts):
+                    start.value = (first + row * stride).address
+                odometer.advance(height)
+                continue
+            for row in k.range(height) if self.problem.borders else range(height):
+                first = self._find(self._table + row, 1)
+                if not self.problem.borders:
+                    starts[row].value = first.address
+                odometer.advance(
+                    1 if isinstance(real, int) else k.integer(row + 1 < real).cast(I64)
+                )
+        self._starts = [Pointer(start.value, self._source.dtype) for start in starts]
+
+    def _find(self, entries: Pointer, count: int) -> Pointer:
+        """Where the present row starts. With borders, list the taps of `count` rows of its line."""
+        k, position = self.k, self._odometer.digits
+        start = self._source + dot(position, k.sizes([span.stride for span in self.spans]))
+        if self.problem.borders:
+            ahead = k.lane_numbers(count)
+            *pixel, column = position[-len(self.problem.borders) :]
+            self._list_taps(
+                start + ahead * k.size(self.spans[-1].stride), [*pixel, column + ahead], entries
+            )
+        return start
 
     def prepare(self, group: Int, is_new: Value) -> None:
         """Turn to this group's channels, unless the last panel read the same ones."""
@@ -101,7 +123,7 @@ class Rows:
     def finish(self, sums: Sums, column: Int) -> None:
         """Undo whatever was done to the rows and weights that changes their sums."""
 
-    def _list_taps(self, start: Pointer, pixel: Sequence[Int], row: Int) -> None:
+    def _list_taps(self, start: Pointer, pixel: Sequence[Int], entries: Pointer) -> None:
         k, borders, padding = self.k, self.problem.borders, self.problem.padding
         assert padding is not None
         windows = [border.axis.window for border in borders]
@@ -115,7 +137,7 @@ class Rows:
                 inside &= place.compare("lt", k.size(axis.size), unsigned=True)
                 address += shift * k.size(stride)
             chosen = inside.select(address.address, k.pointer(padding).address)
-            (self._table + row + number * self._height).store(chosen)
+            (entries + number * self._height).store(chosen)
 
     def runs(self, section: Int = 0) -> Iterator[tuple[Int, list[Pointer]]]:
         """Loop over a section's runs. Yield each one's number, and where it starts in each row."""
