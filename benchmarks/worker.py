@@ -107,7 +107,7 @@ class Session:
             "steps": len(engine.steps),
             "steps_in_numpy": sum(step.backend == "reference" for step in engine.steps),
             "operations": int(sum(entry.operations for entry in engine.profile(self.latest))),
-            "peak_flops": measure_peak(self.setup.threads),
+            "peak_flops": max(measure_peak(self.setup.threads) for _ in range(4)),
         }
 
     def _advance(self, inputs: Tensors) -> tuple[float, Tensors]:

@@ -15,10 +15,10 @@ DEPTH, COLUMNS = 515, 300
 
 
 def convolution(c):
-    window, attributes, _ = kernel_cases.window_of(c, c.choose(1, 2))
-    spatial = [c.between(5, 9) for _ in window]
-    attributes["stride"][0] = 2  # Else a 3x3 window would go to the other Winograd kernel.
-    depth, filters = c.choose(384, 391, 512), c.choose(288, 301)
+    window, attributes, _ = kernel_cases.window_of(c, c.choose(1, 2), largest=2)
+    spatial = [c.between(*((170, 180) if len(window) == 1 else (20, 24))) for _ in window]
+    attributes["stride"] = [2] * len(window)
+    depth, filters = c.choose(384, 391, 512), c.choose(384, 397)
     x = c.input(*layers.Layout(attributes["layout"]).arrange("batch", depth, spatial))
     c.sizes["batch"], c.kernel, c.tolerance = [1, 2, 1], "convolution_paired", 5e-6
     weights = c.random.standard_normal((filters, depth, *window), np.float32)
@@ -27,10 +27,10 @@ def convolution(c):
 
 
 def matmul(c):
-    depth, columns = c.choose(384, 385, 386, 4099), c.choose(288, 301)
+    depth, columns = c.choose(384, 385, 386, 4099), c.choose(384, 397)
     c.kernel, c.tolerance, c.scale = "matmul_paired", 5e-6, 4 * depth**0.5
     weights = c.random.standard_normal((depth, columns), np.float32)
-    return c.epilogue(c.add(layers.MatMul(), c.input(c.size(1, 2), c.size(24, 60), depth), weights))
+    return c.epilogue(c.add(layers.MatMul(), c.input(c.size(1, 2), c.size(70, 90), depth), weights))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
@@ -44,7 +44,7 @@ def test_odd_sizes_between_guard_pages(generator, target):
 def multiply(x, weights, **options):
     """The product, and whether it was paired."""
     network = lamella.Network()
-    rows = network.add_input("x", ("rows", len(weights)), "float32")
+    rows = network.add_input("x", x.shape, "float32")
     network.add_output("y", network.add(layers.MatMul(), rows, weights).outputs[0])
     engine = lamella.compile(network, backends=[Cpu(TARGETS[0])], **options)
     return engine.run({"x": x})["y"], any("paired" in step.kernel for step in engine.steps)
@@ -53,7 +53,7 @@ def multiply(x, weights, **options):
 @pytest.fixture
 def operands():
     random = np.random.default_rng(0)
-    return [random.standard_normal(shape, np.float32) for shape in ((32, DEPTH), (DEPTH, COLUMNS))]
+    return [random.standard_normal(shape, np.float32) for shape in ((96, DEPTH), (DEPTH, COLUMNS))]
 
 
 def powers(count, largest):

@@ -11,10 +11,21 @@ from collections.abc import Sequence
 
 from lamella.backends.cpu.codegen import maths
 from lamella.backends.cpu.codegen.function import Variable, dot, unravel
-from lamella.backends.cpu.codegen.values import F32, Int, Lanes, Pointer, Value, larger, smaller
+from lamella.backends.cpu.codegen.values import (
+    F32,
+    SCALAR,
+    Int,
+    Lanes,
+    Pointer,
+    Value,
+    larger,
+    smaller,
+)
+from lamella.backends.cpu.kernels.arithmetic import FLOATS
 from lamella.backends.cpu.kernels.formula import arranged, contiguous
-from lamella.backends.cpu.kernels.tile import Sums, row_starts, row_tiles
+from lamella.backends.cpu.kernels.tile import Sums, choose_tile, row_starts, row_tiles
 from lamella.backends.cpu.schedule import Kernel, Schedule
+from lamella.backends.cpu.target import Tile
 from lamella.backends.strided.views import View
 from lamella.graph import DType
 from lamella.layers.attention import Attention, Causality
@@ -35,7 +46,7 @@ def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View], dtype: 
     # Heads lie side by side in each token, as the product that follows wants them.
     output = View.dense((*q.shape[:3], values.shape[3]), dtype, (0, 2, 1, 3))
     with schedule.kernel("attention") as k:
-        tile = k.target.tiles[0]
+        tile = choose_tile(k.target, keys.shape[2], q.shape[2], FLOATS)
         block = tile.vectors * k.target.lanes
         counts = [*q.shape[:2], ceil_divide(q.shape[2], block)]
         cycles = keys.shape[2] * (q.shape[3] + values.shape[3])
@@ -47,7 +58,7 @@ def attend(schedule: Schedule, layer: Attention, inputs: Sequence[View], dtype: 
                     for query in k.range(kernel.queries):
                         kernel.attend_one(query)
                 else:
-                    kernel.attend_block(number * block)
+                    kernel.attend_block(number * block, tile)
     return output
 
 
@@ -85,27 +96,21 @@ class _Head:
         else:
             self.scale = k.constant(layer.scale, F32)
 
-    def attend_block(self, first: Int) -> None:
-        k, tile, lanes = self.k, self.k.target.tiles[0], self.lanes
+    def attend_block(self, first: Int, tile: Tile) -> None:
+        k, lanes = self.k, self.lanes
         block, key_block = tile.vectors * lanes.width, _KEY_TILES * tile.rows
         columns = range(0, block, lanes.width)
         spare = max(lanes.width, tile.rows)
         q, output = (k.scratch((size + spare) * block) for size in self.sizes[1:])
         scores = k.scratch(key_block * block)
-        # Lanes past the last query repeat it, and so compute and store the same result again.
-        queries = [smaller(first + lane, self.queries - 1) for lane in range(block)]
 
-        for column in columns:
-            for d, part in k.vectors(self.depth):
-                rows = [self.q + query * self.q_step for query in queries[column:][: lanes.width]]
-                for row, value in enumerate(_transposed([(r + d).load(part) for r in rows])):
-                    (q + (d + row) * block + column).store(value)
+        self._transpose(self.q, self.q_step, first, self.depth, q, block)
         for start in k.range(0, self.width * block, lanes.width):
             (output + start).store(self._splat(0))
 
         tops = [Variable(self._splat(-math.inf)) for _ in columns]
         totals = [Variable(self._splat(0)) for _ in columns]
-        visible = self._visible_keys(queries[-1])
+        visible = self._visible_keys(smaller(first + block, self.queries) - 1)
         for start in k.range(0, visible, key_block):
             count = smaller(visible - start, key_block)
             for key in k.range(0, count, tile.rows):
@@ -113,7 +118,8 @@ class _Head:
                 sums = Sums(k, *tile)
                 sums.multiply([self.keys + n * self.key_step for n in numbers], q, self.depth)
                 sums.store(scores + key * block, block)
-            fades = self._soften(scores, first, start, count, tops, totals)
+            masks = self._masks(first, start, count, block, key_block)
+            fades = self._soften(scores, masks, first, start, count, tops, totals)
             for top, height, real in row_tiles(k, self.width, self.width % tile.rows, tile):
                 sums = Sums(k, height, tile.vectors)
                 for row, column, cell in sums:
@@ -124,16 +130,44 @@ class _Head:
                 sums.store(output + top * block, block)
 
         for column, total in zip(columns, totals, strict=True):
-            factor = self._normaliser(total.value)
+            (scores + column).store(self._normaliser(total.value))
+        for left in k.range(0, smaller(self.queries - first, block), lanes.width):
+            factor, queries = (scores + left).load(lanes), self._queries(first + left)
             for d, part in k.vectors(self.width):
-                rows = [output + (d + row) * block + column for row in range(lanes.width)]
+                rows = [output + (d + row) * block + left for row in range(lanes.width)]
                 vectors = _transposed([row.load(lanes) * factor for row in rows])
-                for query, value in zip(queries[column:], vectors, strict=False):
+                for query, value in zip(queries, vectors, strict=True):
                     (self.output + query * self.output_step + d).store(value, part)
+
+    def _queries(self, first: Int) -> list[Int]:
+        """One for each lane. Lanes past the last query repeat it, and its result."""
+        return [smaller(first + lane, self.queries - 1) for lane in range(self.lanes.width)]
+
+    def _transpose(
+        self, rows: Pointer, step: Int, first: Int, length: Int, into: Pointer, block: int
+    ) -> None:
+        """Copy the rows of a block of queries, so that each query has a lane."""
+        for column in self.k.range(0, block, self.lanes.width):
+            starts = [rows + query * step for query in self._queries(first + column)]
+            for d, part in self.k.vectors(length):
+                for row, value in enumerate(_transposed([(x + d).load(part) for x in starts])):
+                    (into + (d + row) * block + column).store(value)
+
+    def _masks(self, first: Int, start: Int, count: Int, block: int, most: int) -> Pointer | None:
+        """The mask of a block of scores, laid out like them, if each query has a row of its own."""
+        if self.mask is None or self.mask_view is None:
+            return None
+        down, across = self.mask_view.strides[2:]
+        if same(down, 0) or not same(across, 1):
+            return None
+        masks = self.k.scratch((most + self.lanes.width) * block)
+        self._transpose(self.mask + start, self.k.size(down), first, count, masks, block)
+        return masks
 
     def _soften(
         self,
         scores: Pointer,
+        masks: Pointer | None,
         first: Int,
         start: Int,
         count: Int,
@@ -150,7 +184,12 @@ class _Head:
         for key in k.range(count):
             for column, top, query in zip(columns, tops, queries, strict=True):
                 place = scores + key * block + column
-                score = self._score(place.load(lanes), query, start + key, lanes)
+                mask = (
+                    (masks + key * block + column).load(lanes)
+                    if masks
+                    else self._mask(query, start + key, lanes)
+                )
+                score = self._score(place.load(lanes), mask, query, start + key)
                 place.store(score)
                 top.value = (score > top.value).select(score, top.value)
         shifts = [_finite(top.value) for top in tops]
@@ -175,7 +214,9 @@ class _Head:
             for d, lanes in k.vectors(self.depth):
                 row = self.keys + key * self.key_step
                 total.value = (q + d).load(lanes).fma((row + d).load(lanes), total.value)
-            score = self._score(total.value.fold(Value.__add__), query, key, Lanes(1, 1))
+            score = self._score(
+                total.value.fold(Value.__add__), self._mask(query, key, SCALAR), query, key
+            )
             (scores + key).store(score)
             top.value = (score > top.value).select(score, top.value)
         total = Variable(self._splat(0))
@@ -196,18 +237,24 @@ class _Head:
             result = (output + d).load(whole) * factor
             (self.output + query * self.output_step + d).store(result, lanes)
 
-    def _score(self, product: Value, query: Int, key: Int, lanes: Lanes) -> Value:
+    def _mask(self, query: Int, key: Int, lanes: Lanes) -> Value | None:
+        if self.mask is None or self.mask_view is None:
+            return None
+        k, (down, across) = self.k, self.mask_view.strides[2:]
+        column = self.mask + key * k.size(across)
+        return (
+            column.load()
+            if same(down, 0)
+            else column.gather(k.integer(query * k.size(down)), lanes)
+        )
+
+    def _score(self, product: Value, mask: Value | None, query: Int, key: Int) -> Value:
         k, layer = self.k, self.layer
         score = product * self.scale
         if layer.softcap:
             score = maths.tanh(score / layer.softcap) * layer.softcap
-        if self.mask is not None and self.mask_view is not None:
-            down, across = self.mask_view.strides[2:]
-            column = self.mask + key * k.size(across)
-            if same(down, 0):
-                score += column.load()
-            else:
-                score += column.gather(k.integer(query * k.size(down)), lanes)
+        if mask is not None:
+            score += mask
         if layer.causal != Causality.NONE:
             score = (k.integer(key) > query + self._ahead).select(-math.inf, score)
         return score

@@ -86,12 +86,12 @@ class Rows:
                     start.value = (first + row * stride).address
                 odometer.advance(height)
                 continue
-            for row in k.range(height) if self.problem.borders else range(height):
-                first = self._find(self._table + row, 1)
-                if not self.problem.borders:
-                    starts[row].value = first.address
+            for number in k.range(height) if self.problem.borders else range(height):
+                first = self._find(self._table + number, 1)
+                if isinstance(number, int):
+                    starts[number].value = first.address
                 odometer.advance(
-                    1 if isinstance(real, int) else k.integer(row + 1 < real).cast(I64)
+                    1 if isinstance(real, int) else k.integer(number + 1 < real).cast(I64)
                 )
         self._starts = [Pointer(start.value, self._source.dtype) for start in starts]
 

@@ -1,5 +1,6 @@
 """Deciding whether paired products pay."""
 
+from lamella.backends.cpu.codegen.values import F32
 from lamella.backends.cpu.kernels.arithmetic import FLOATS, PAIRS
 from lamella.backends.cpu.kernels.pairs.rows import balancing_cycles
 from lamella.backends.cpu.kernels.pairs.weights import PairedWeights, balance, pack
@@ -12,6 +13,8 @@ _LEAST_ROWS = 24  # Fewer wait on memory for their weights.
 # The share of its time that a product is counted on to save. It is a quarter on a core of its own,
 # and nothing while another thread is busy on that core.
 _SAVING = 1 / 12
+# Balanced rows of this many level-2 caches go through memory, at so many cycles for a vector.
+_CACHES, _MEMORY_CYCLES = 16, 20
 
 
 def choose(schedule: Schedule, problem: Contraction) -> PairedWeights | None:
@@ -27,6 +30,8 @@ def choose(schedule: Schedule, problem: Contraction) -> PairedWeights | None:
     depth, columns = int(product(problem.weights.shape[:-1])), int(problem.columns)
     saved = _SAVING * depth * columns / (2 * target.lanes)
     spent = balancing_cycles(target, depth) + 2 * columns / target.lanes
+    if hint(rows) * depth * F32.itemsize > _CACHES * target.cache_bytes:
+        spent += _MEMORY_CYCLES * depth / target.lanes
     # Overlapping windows make the balanced rows several times as large as their source.
     affordable = max(hint(product(problem.source.shape)), target.cache_bytes)
     if hint(rows) * (saved - spent) < 2 * LEAST_CYCLES or hint(rows) * depth > affordable:
