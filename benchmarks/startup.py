@@ -1,5 +1,6 @@
 """Time from the start of a process to its first result, and the cost of imports."""
 
+import compileall
 import os
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import lamella
 from benchmarks import report
 from benchmarks.arguments import build_missing, make_parser
 from benchmarks.cases import CASES
@@ -71,6 +73,8 @@ def main() -> None:
     options = make_parser("benchmarks.startup", __doc__, CASES).parse_args()
     names = options.names or ["resnet50", "minilm"]
     build_missing(options.models, (CASES[name].model for name in names))
+    # pip has compiled the other engines' sources. It leaves those of an editable install alone.
+    compileall.compile_dir(Path(lamella.__file__).parent, quiet=1)
     print(report.table([first_results(name, options.models, options.threads) for name in names]))
     commands = {
         "import numpy": ("-c", "import numpy; print()"),

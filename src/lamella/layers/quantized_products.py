@@ -139,3 +139,7 @@ class NibbleMatMul(Layer):
 
 def _sum_type(inputs: Sequence[TensorDescription | Array]) -> DType:
     return np.dtype(np.int32 if all(kind_of(x.dtype) == "i" for x in inputs) else np.float32)
+
+
+INTEGER_PRODUCTS = (QuantizedConvolution, QuantizedMatMul)
+PRODUCTS = (Convolution, MatMul, NibbleMatMul, *INTEGER_PRODUCTS)

@@ -6,7 +6,6 @@ from lamella.backends.cpu.codegen.assembler import Assembler
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.operations import TYPES, instruction_for
 from lamella.backends.cpu.kernels.scatter import unscatterable
-from lamella.backends.cpu.lowering import INTEGER_PRODUCTS, PRODUCTS, CpuLowering
 from lamella.backends.cpu.program import CpuProgram
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.cpu.target import Target, host_target
@@ -16,6 +15,7 @@ from lamella.errors import BackendError
 from lamella.formula.expression import Apply
 from lamella.graph import DType, Layer, Network
 from lamella.host import usable_cores
+from lamella.layers.quantized_products import INTEGER_PRODUCTS, PRODUCTS
 from lamella.optimizer.decompose import decompose
 from lamella.sizes import same
 
@@ -33,6 +33,9 @@ class Cpu(GeneratingBackend):
             raise BackendError(f"the cpu back end cannot load llvmlite: {error}") from None
 
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
+        # An engine from the cache needs none of the kernel generators.
+        from lamella.backends.cpu.lowering import CpuLowering
+
         progress("writing kernels", 0, 1)
         decompose(network)
         with Assembler() as assembler:

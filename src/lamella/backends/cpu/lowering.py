@@ -20,11 +20,9 @@ from lamella.backends.strided.lowering import Lowering
 from lamella.backends.strided.views import View
 from lamella.formula.expression import Axis, Expression
 from lamella.graph import Constant, DType, Layer, Network, OutputSlot
-from lamella.layers.quantized_products import NibbleMatMul
+from lamella.layers.quantized_products import PRODUCTS, NibbleMatMul
 from lamella.sizes import Size
 
-INTEGER_PRODUCTS = (layers.QuantizedConvolution, layers.QuantizedMatMul)
-PRODUCTS = (layers.Convolution, layers.MatMul, NibbleMatMul, *INTEGER_PRODUCTS)
 _LEAST_TABLE = 1 << 14
 
 
