@@ -77,14 +77,11 @@ class Value:
     memory only: loading one gives a float32.
     """
 
-    __slots__ = ("code", "dtype", "text", "width")
+    __slots__ = ("code", "dtype", "text", "type", "width")
 
     def __init__(self, code: Function, text: str, dtype: DType, width: int = 1) -> None:
         self.code, self.text, self.dtype, self.width = code, text, dtype, width
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.width)
+        self.type = type_name(dtype, width)
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
@@ -240,9 +237,9 @@ class Pointer(NamedTuple):
         if isinstance(offset, int) and offset == 0:
             return self
         code = self.address.code
-        offset = code.integer(offset)
-        step = f"getelementptr {type_name(self._stored)}, {self.address}, {offset}"
-        return Pointer(code.value(step, ADDRESS, max(offset.width, self.address.width)), self.dtype)
+        index, width = (offset, offset.width) if isinstance(offset, Value) else (f"i64 {offset}", 1)
+        step = f"getelementptr {type_name(self._stored)}, {self.address}, {index}"
+        return Pointer(code.value(step, ADDRESS, max(width, self.address.width)), self.dtype)
 
     def load(self, lanes: Lanes = SCALAR, *, alignment: int = 0) -> Value:
         """Consecutive elements. Inactive lanes read nothing and hold zero."""
