@@ -168,11 +168,13 @@ def runtime_for(target: str, threads: int, *, on_device: bool) -> Runtime:
 @functools.cache
 def missing_opencl() -> str | None:
     """Why Halide would find no OpenCL device. Its runtime uses the library that this loads."""
-    remedy = "install your device's OpenCL driver, or PoCL to run on the processor"
     name, count = ctypes.util.find_library("OpenCL"), ctypes.c_uint(0)
     if name is None:
-        return f"there is no OpenCL library; {remedy}"
+        return (
+            "there is no OpenCL library; install the loader, which Debian calls ocl-icd-libopencl1"
+        )
     ctypes.CDLL(name, ctypes.RTLD_GLOBAL).clGetPlatformIDs(0, None, ctypes.byref(count))
+    remedy = "install your device's OpenCL driver, or PoCL to run on the processor"
     return None if count.value else f"there is no OpenCL platform; {remedy}"
 
 
