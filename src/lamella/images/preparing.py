@@ -76,11 +76,13 @@ class Preparation:
                 "use lamella.images.read_image for a file, or PIL.Image.fromarray for an array"
             )
         form = _form_of(spec if self.size else replace(spec, shape=spec.likely_shape))
-        levels = _levels(self._resized(plain_colours(image), form, spec), form.channels)
+        values = _levels(self._resized(plain_colours(image), form, spec), form.channels)
         scale, mean, deviation = self.normalisation(spec)
-        values = (levels * scale - np.array(mean)) / np.array(deviation)
+        values *= scale
+        values -= np.array(mean, np.float32).reshape(-1, 1, 1)
+        values /= np.array(deviation, np.float32).reshape(-1, 1, 1)
         if self.bgr and form.channels >= 3:
-            values[..., :3] = values[..., [2, 1, 0]]
+            values[:3] = values[[2, 1, 0]]
         dtype: DType = np.dtype(np.float32) if spec.dtype is None else spec.dtype
         if dtype.kind in "iu":
             values, bounds = np.rint(values), np.iinfo(dtype)
@@ -89,8 +91,8 @@ class Preparation:
                     f"input {spec.name!r} is {dtype}, but the picture's values run from "
                     f"{values.min():g} to {values.max():g}; give a scale and a mean that fit"
                 )
-        if form.channels_first:
-            values = values.transpose(2, 0, 1)
+        if not form.channels_first:
+            values = values.transpose(1, 2, 0)
         batched = spec.shape is None or len(spec.shape) == 4
         return np.ascontiguousarray(values[None] if batched else values, dtype)
 
@@ -172,18 +174,18 @@ def _form_of(spec: TensorSpec) -> _Form:
 
 
 def _levels(image: Image, channels: int) -> Array:
-    """Height x width x channels, from 0 to 1. What is transparent shows white, if it must."""
-    levels = np.asarray(image, np.float32)
+    """A plane for each channel, from 0 to 1. What is transparent shows white, if it must."""
+    planes = np.array([np.asarray(band) for band in image.split()], np.float32)
     if image.mode == "F":
-        colours = np.repeat(levels.clip(0, 1)[..., None], 3, axis=2)  # Resampling overshoots.
+        planes = np.repeat(planes.clip(0, 1), 3, axis=0)  # Resampling overshoots.
     else:
-        colours = levels[..., :3] / 255
-    alpha = levels[..., 3:] / 255 if image.mode == "RGBA" else np.ones_like(colours[..., :1])
+        planes /= 255
     if channels == 4:
-        return np.concatenate((colours, alpha), axis=2)
-    colours = colours * alpha + (1 - alpha)
-    luma = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R BT.601.
-    return np.asarray(colours if channels == 3 else colours @ luma)
+        return planes if len(planes) == 4 else np.concatenate((planes, np.ones_like(planes[:1])))
+    if len(planes) == 4:
+        planes = planes[:3] * planes[3] + (1 - planes[3])
+    luma = np.array([[0.299, 0.587, 0.114]], np.float32)  # ITU-R BT.601.
+    return planes if channels == 3 else np.asarray(np.einsum("lc,chw->lhw", luma, planes))
 
 
 def _per_channel(
