@@ -44,7 +44,7 @@ def test_odd_sizes_between_guard_pages(generator, target):
 def multiply(x, weights, **options):
     """The product, and whether it was paired."""
     network = lamella.Network()
-    rows = network.add_input("x", x.shape, "float32")
+    rows = network.add_input("x", x.shape, x.dtype)
     network.add_output("y", network.add(layers.MatMul(), rows, weights).outputs[0])
     engine = lamella.compile(network, backends=[Cpu(TARGETS[0])], **options)
     return engine.run({"x": x})["y"], any("paired" in step.kernel for step in engine.steps)
@@ -82,6 +82,21 @@ def test_each_result_is_accurate_whatever_the_sizes_of_its_terms(operands, chang
     assert paired
     assert (np.abs(y - exact) <= 1e-5 * size).all()
     assert np.median(np.abs(y - exact)) <= 1e-6 * np.median(size)
+
+
+@pytest.mark.parametrize("depth", [385, 4099])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-6), ("float16", 4e-4)])
+def test_halves_are_paired_without_more_rounding(depth, dtype, tolerance):
+    random = np.random.default_rng(depth)
+    x, weights = (
+        random.standard_normal(shape).astype(np.float16).astype(dtype)
+        for shape in ((75, depth), (depth, 397))
+    )
+    with native.between_guard_pages():
+        y, paired = multiply(x, weights, precision="fp16")
+    exact = x.astype(float) @ weights
+    assert paired
+    assert np.linalg.norm(y - exact) < tolerance * np.linalg.norm(exact)
 
 
 def test_the_worst_case_of_two_outliers_in_one_pair(operands):

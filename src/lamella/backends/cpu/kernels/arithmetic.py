@@ -198,6 +198,7 @@ class _Nibbles(Arithmetic):
 
 FLOATS = Arithmetic()
 PAIRS = _Pairs("_paired", group=3, unroll=1)
+PAIRED_HALVES = _Pairs("_paired_fp16", F16, group=3, unroll=1)
 HALVES = Arithmetic("_fp16", F16)
 BFLOATS = _BFloats("_bf16", U16, BF16, F32, 2)
 NIBBLES = _Nibbles("_int4", I32)

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from lamella.backends.cpu.codegen.function import dot, unravel
 from lamella.backends.cpu.codegen.values import Int, Lanes, Pointer, Value, larger, smaller
 from lamella.backends.cpu.kernels import pairs
+from lamella.backends.cpu.kernels.arithmetic import PAIRED_HALVES
 from lamella.backends.cpu.kernels.epilogue import Epilogue
 from lamella.backends.cpu.kernels.packing import pack
 from lamella.backends.cpu.kernels.problem import Contraction
@@ -74,16 +75,30 @@ class _Task:
         self.weights = k.pointer(packed) + dot(self.batch, weight_strides)
         kept = self.row_block * self.panel_block * self.output.width if rows.sections > 1 else 0
         self.unfinished = k.scratch(kept, problem.arithmetic.total)
+        self.section_size = self.panel_size // rows.sections
+        widens = problem.arithmetic is PAIRED_HALVES
+        self.widened = k.scratch(self.panel_block * self.section_size) if widens else None
 
     def emit(self) -> None:
         k, rows = self.k, self.rows
         rest = k.size(rows.problem.row_count) % self.tile.rows
         for section in k.range(rows.sections):
+            if self.widened:
+                self._widen(self.widened, section)
             rows.begin(self.source, self.first_row)
             for top, height, real in row_tiles(k, self.row_count, rest, self.tile):
                 rows.advance(height, real)
                 for panel in k.range(self.first_panel, self.last_panel):
                     self._multiply(section, top, height, real, panel)
+
+    def _widen(self, into: Pointer, section: Int) -> None:
+        """Convert a section's halves once: in a paired tile, that would compete for the adders."""
+        k, size = self.k, self.k.size(self.section_size)
+        for panel in k.range(self.first_panel, self.last_panel):
+            halves = self.weights + (panel * self.rows.sections + section) * size
+            floats = into + (panel - self.first_panel) * size
+            for start, lanes in k.vectors(size):
+                (floats + start).store((halves + start).load(lanes), lanes)
 
     def _multiply(self, section: Int, top: Int, height: int, real: Int, panel: Int) -> None:
         k, rows, width, whole = self.k, self.rows, self.output.width, height == self.tile.rows
@@ -102,6 +117,9 @@ class _Task:
         weights = self.weights + panel * k.size(self.panel_size)
         # A short tile waits on its own weights, and must not share the bus with others.
         ahead = self._prefetcher(weights, section, top) if whole else None
+        if self.widened:  # It holds one section of each panel, and `rows` skips the earlier ones.
+            slot = panel - self.first_panel - section
+            weights = self.widened + slot * k.size(self.section_size)
         rows.multiply(sums, weights, section, ahead)
         for done in k.branches(last):
             if done:
@@ -115,10 +133,7 @@ class _Task:
         k, packed, sections = self.k, self.rows.packed, self.rows.sections
         if hint(self.panels * self.panel_size) * packed.dtype.itemsize <= k.target.cache_bytes // 2:
             return None
-        size, onward = (
-            k.size(self.panel_size // sections),
-            k.size(self.panel_block * self.panel_size),
-        )
+        size, onward = k.size(self.section_size), k.size(self.panel_block * self.panel_size)
         if sections > 1:
             onward = k.integer(section + 1 < sections).select((section + 1) * size, onward)
         passes, usual = (

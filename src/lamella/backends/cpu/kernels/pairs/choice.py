@@ -1,7 +1,7 @@
 """Deciding whether paired products pay."""
 
 from lamella.backends.cpu.codegen.values import F32
-from lamella.backends.cpu.kernels.arithmetic import FLOATS, PAIRS
+from lamella.backends.cpu.kernels.arithmetic import FLOATS, HALVES, PAIRS
 from lamella.backends.cpu.kernels.pairs.rows import balancing_cycles
 from lamella.backends.cpu.kernels.pairs.weights import PairedWeights, balance, pack
 from lamella.backends.cpu.kernels.problem import Contraction, merged
@@ -25,7 +25,7 @@ def choose(schedule: Schedule, problem: Contraction) -> PairedWeights | None:
     one_matrix = not problem.batch and same(problem.weights.shape[0], 1)
     in_runs = same(merged(problem.depth)[-1].stride, 1)
     enough_rows = hint(rows) >= _LEAST_ROWS
-    if not (problem.arithmetic is FLOATS and one_matrix and in_runs and enough_rows):
+    if not (problem.arithmetic in (FLOATS, HALVES) and one_matrix and in_runs and enough_rows):
         return None
     depth, columns = int(product(problem.weights.shape[:-1])), int(problem.columns)
     saved = _SAVING * depth * columns / (2 * target.lanes)
@@ -37,5 +37,6 @@ def choose(schedule: Schedule, problem: Contraction) -> PairedWeights | None:
     if hint(rows) * (saved - spent) < 2 * LEAST_CYCLES or hint(rows) * depth > affordable:
         return None
     key, weights = constant
-    balanced = balance(weights.reshape(depth, columns))
-    return balanced and pack(schedule, key, balanced, choose_tile(target, rows, columns, PAIRS))
+    balanced = balance(weights.reshape(depth, columns).astype(F32, copy=False))
+    tile = choose_tile(target, rows, columns, PAIRS)
+    return balanced and pack(schedule, key, balanced, tile, problem.arithmetic.weight)

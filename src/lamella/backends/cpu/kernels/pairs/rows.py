@@ -5,7 +5,7 @@ A balanced row is its operands, zeros up to three whole vectors, its sum of a0 a
 
 from lamella.backends.cpu.codegen.function import Variable
 from lamella.backends.cpu.codegen.values import F32, I32, Int, Lanes, Pointer, Value
-from lamella.backends.cpu.kernels.arithmetic import PAIRS
+from lamella.backends.cpu.kernels.arithmetic import PAIRED_HALVES, PAIRS
 from lamella.backends.cpu.kernels.pairs.weights import PairedWeights
 from lamella.backends.cpu.kernels.problem import Contraction, Span
 from lamella.backends.cpu.kernels.rows import Rows
@@ -58,7 +58,8 @@ def balance_rows(schedule: Schedule, problem: Contraction, weights: PairedWeight
             (row + end).store(_multiply(k, row, end, 1 / scale))
             (row + end + 1).store(scale)
     rows, steps = [Span(count, stride)], [Span(3 * weights.panels.shape[-2], 1)]
-    return Contraction(balanced, problem.weights, rows, steps, arithmetic=PAIRS)
+    arithmetic = PAIRS if weights.panels.dtype == F32 else PAIRED_HALVES
+    return Contraction(balanced, problem.weights, rows, steps, arithmetic=arithmetic)
 
 
 def _end(target: Target, weights: PairedWeights) -> int:

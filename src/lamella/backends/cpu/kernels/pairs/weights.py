@@ -9,7 +9,7 @@ from lamella.backends.cpu.kernels.rows import sections_wanted
 from lamella.backends.cpu.schedule import Schedule
 from lamella.backends.cpu.target import Tile
 from lamella.backends.strided.views import View
-from lamella.graph import Array
+from lamella.graph import Array, DType
 
 _TINY, _MOST_TINY = 2**-6, 0.25  # A balanced weight, and the share of a column that may be less.
 _UNSURE = 1e-30  # A smaller float32 sum of squares may have lost them to underflow.
@@ -60,7 +60,9 @@ def _inverse(sizes: Array) -> Array:
     return np.where(sizes == 0, 0, 1 / sizes)
 
 
-def pack(schedule: Schedule, key: object, balanced: Balanced, tile: Tile) -> PairedWeights:
+def pack(
+    schedule: Schedule, key: object, balanced: Balanced, tile: Tile, dtype: DType
+) -> PairedWeights:
     """Zeros fill up the depth to whole steps, and the steps to equal sections."""
     matrix, width = balanced.matrix, tile.vectors * schedule.target.lanes
     depth, columns = matrix.shape
@@ -73,12 +75,13 @@ def pack(schedule: Schedule, key: object, balanced: Balanced, tile: Tile) -> Pai
             panel[:depth, : part.shape[1]] = part
 
     def fill_columns(array: Array) -> None:
-        array[:, :columns] = np.einsum("dc,dc->c", matrix[:-1:3], matrix[1::3]), balanced.by_column
+        stored = (rows.astype(dtype, copy=False) for rows in (matrix[:-1:3], matrix[1::3]))
+        array[:, :columns] = np.einsum("dc,dc->c", *stored, dtype=F32), balanced.by_column
 
     shape = (1, panels, steps, 3 * width)
     return PairedWeights(
         tile,
-        schedule.packed((key, "pairs", shape), shape, fill_panels),
+        schedule.packed((key, "pairs", shape, dtype), shape, fill_panels, dtype),
         schedule.weights((key, "by depth"), balanced.by_depth),
-        schedule.packed((key, "by column", shape), (2, panels * width), fill_columns),
+        schedule.packed((key, "by column", shape, dtype), (2, panels * width), fill_columns),
     )
