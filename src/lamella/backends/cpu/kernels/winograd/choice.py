@@ -49,7 +49,9 @@ def choose(
         tiles = hint(x.shape[0] * product(ceil_divide(a.output, size or 1) for a in axes))
         products = points * channels * int(round_up(filters, lanes))
         transforms = points * (channels + filters) / lanes * TRANSFORM_CYCLES if size else 0
-        streaming = products * arithmetic.weight.itemsize / _BYTES_PER_CYCLE
+        # Halves are there to save memory, and must not spend it on larger tiles than floats get.
+        stored = F32 if arithmetic is HALVES else arithmetic.weight
+        streaming = products * stored.itemsize / _BYTES_PER_CYCLE
         multiplying = tiles * products / (2 * lanes * arithmetic.speed)
         return max(multiplying, streaming) + tiles * transforms
 
