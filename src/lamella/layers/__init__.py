@@ -52,6 +52,7 @@ from lamella.layers.dla import check_dla as check_dla
 from lamella.layers.elementwise import Elementwise as Elementwise
 from lamella.layers.elementwise import Formula as Formula
 from lamella.layers.elementwise import Operation as Operation
+from lamella.layers.experts import Experts as Experts
 from lamella.layers.generate import Range as Range
 from lamella.layers.generate import Shape as Shape
 from lamella.layers.image_decoder import ImageDecoder as ImageDecoder
@@ -152,7 +153,7 @@ from lamella.layers.window import PaddingMode as PaddingMode
 
 # The public names are the classes and functions above. `X as X` says so to type checkers.
 _UNLISTED: tuple[str, ...] = ("AdditiveMask", "Enum", "Forest", "Int4MatMul", "Layer", "Trees")
-_UNLISTED += ("BlockGather", "BlockMatMul")
+_UNLISTED += ("BlockGather", "BlockMatMul", "Experts")
 __all__ = sorted(name for name, x in globals().items() if callable(x) and name not in _UNLISTED)
 
 for _value in map(globals().get, __all__):

@@ -47,6 +47,7 @@ _TYPE_NEUTRAL = (
     *(layers.Reduce, layers.Cumulative, layers.ArgExtreme, layers.TopK, layers.ColumnsToImage),
     *(layers.Pooling, layers.PoolingIndices, layers.RoiAlign, layers.RoiPooling),
     *(layers.BlockMatMul, layers.Resize, layers.GridSample, layers.ShortTimeFourier),
+    layers.Experts,
 )
 
 

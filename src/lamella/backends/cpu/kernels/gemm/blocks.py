@@ -39,8 +39,8 @@ from lamella.backends.generating.views import View
 from lamella.layers.quantized_blocks import PANEL, BlockMatMul
 from lamella.sizes import Size, ceil_divide, maximum, minimum, product, same
 
-_FEW_ROWS = 4  # For up to so many, unpacking in registers for each costs less than a strip does.
-_MOST_ROWS = 256  # In one task. Unpacking is then a hundredth of the work.
+FEW_ROWS = 4  # For up to so many, unpacking in registers for each costs less than a strip does.
+MOST_ROWS = 256  # In one task. Unpacking is then a hundredth of the work.
 _STREAM_BYTES = 8  # What a core reads from memory in a cycle.
 _CONVERTED = 2  # Elements of A in a cycle.
 
@@ -102,7 +102,7 @@ class _Step:
     def __call__(self) -> None:
         """Add a step for few rows and one for many. At any size, one of them has no tasks."""
         builder, rows = self.builder, product(self.a.shape[:-1])
-        few = minimum(maximum(_FEW_ROWS + 1 - rows, 0), 1)
+        few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
         for wanted, unpacks in ((few, False), (1 - few, True)):
             if not same(wanted, 0):
                 parts = [
@@ -134,8 +134,8 @@ class _Task:
         packed = sum(math.prod(x.microkernel.layout.shape) for x in parts) // self.strips
         epilogue = panels * max(x.writer.accesses.cost() for x in parts) * PANEL / target.lanes / 2
         unit = int(tile.rows * (panels * kernel.row_cycles(target) + epilogue))
-        fitting = min(target.cache_bytes // 2 // kernel.row_bytes, _MOST_ROWS) // tile.rows
-        most = max(fitting, _FEW_ROWS) if kernel.unpacks else _FEW_ROWS
+        fitting = min(target.cache_bytes // 2 // kernel.row_bytes, MOST_ROWS) // tile.rows
+        most = max(fitting, FEW_ROWS) if kernel.unpacks else FEW_ROWS
         tiles = ceil_divide(m, tile.rows) * wanted
         # Alone in its task a row waits for memory, and with others it shares that wait.
         reading = packed // _STREAM_BYTES
@@ -147,8 +147,8 @@ class _Task:
         self.top = first * tile.rows
         self.count = smaller(last * tile.rows, code.size(m)) - self.top
         self.rows = code.scratch(minimum(tiles, most) * tile.rows * kernel.row_bytes, U8)
-        self._block_bytes = 4 * kernel.strip_rows * self.nr
-        self.strip = code.scratch(kernel.blocks * self._block_bytes * wanted * kernel.unpacks, U8)
+        strip_bytes = 4 * kernel.blocks * kernel.strip_rows * self.nr
+        self.strip = code.scratch(strip_bytes * wanted * kernel.unpacks, U8)
 
     def emit(self) -> None:
         code, kernel = self.code, self.parts[0].microkernel
@@ -176,7 +176,9 @@ class _Task:
         gemm = Gemm(kernel, self.a, matrix, spans, [Span(kernel.layout.depth, 1)])
         output = TileWriter(code, gemm, part.writer, tile)
         for strip in code.range(*self._range(part)):
-            b = self._unpacked(part, strip) if kernel.unpacks else self._panel(part, strip)
+            b = self._panel(part, strip)
+            if kernel.unpacks:
+                b = unpack_strip(code, kernel, self._panel(part, 0), strip, self.nr, self.strip)
             for top in code.range(0, self.count, tile.rows):
                 place: tuple[list[Int], Int, Int, Int] = [], self.top + top, 0, strip * self.nr
                 output.prefetch(*place)
@@ -185,16 +187,6 @@ class _Task:
                 c = kernel.accumulators(code, tile)
                 kernel.emit(c, KLoop(rows, b, kernel.blocks))
                 output.store_rows(c, smaller(self.count - top, tile.rows), *place)
-
-    def _unpacked(self, part: _Part, strip: Int) -> Pointer:
-        code, kernel, count = self.code, part.microkernel, self.nr // PANEL
-        for number in code.range(count):
-            panel = self._panel(part, smaller(strip * count + number, kernel.layout.shape[0] - 1))
-            for block in code.range(kernel.blocks):
-                for record in records(code, kernel.layout, panel, block):
-                    place = block * self._block_bytes + 4 * (number * PANEL + record.column)
-                    kernel.unpack(code, record, self.strip + place, self.nr)
-        return self.strip
 
     def _panel(self, part: _Part, number: Int) -> Pointer:
         return self.code.pointer(part.weights) + number * int(part.weights.strides[0])
@@ -207,3 +199,17 @@ class _Task:
         if own == self.strips:
             return first, last
         return first * own // self.strips, last * own // self.strips
+
+
+def unpack_strip(
+    code: Kernel, kernel: BlockMicrokernel, matrix: Pointer, strip: Int, nr: int, target: Pointer
+) -> Pointer:
+    """Unpack a strip of `nr` columns into `target`, and return that."""
+    (panels, blocks, size), count = kernel.layout.shape, nr // PANEL
+    for number in code.range(count):
+        panel = matrix + smaller(strip * count + number, panels - 1) * (blocks * size)
+        for block in code.range(blocks):
+            for record in records(code, kernel.layout, panel, block):
+                place = 4 * (block * kernel.strip_rows * nr + number * PANEL + record.column)
+                kernel.unpack(code, record, target + place, nr)
+    return target

@@ -1,0 +1,127 @@
+"""MoE and QMoE, against onnxruntime's CPU provider."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella.errors import LamellaError
+from lamella.formats.onnx.writing import to_model_proto
+from lamella.graph import Constant
+from tests.support.agreement import assert_same
+from tests.support.saving import computed, in_onnxruntime
+from tests.support.single_node import Case, Fed
+
+COUNT = 5
+SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
+GPT_OSS = SWIGLU | {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 0.7}
+
+
+def packed(values, bits):
+    digits = values[..., None] >> np.arange(bits, dtype=np.uint8) & 1
+    return np.packbits(digits.reshape(*values.shape[:-1], -1), -1, "little")
+
+
+def mixture(
+    bits=0, *, tokens=(2, 9), sizes=(64, 32), zeros=False, bias=True, dtype="float32", **options
+):
+    """`ties`, `routing` and `legacy` shape the inputs. The other options are attributes."""
+    random, (width, inner), block = np.random.default_rng(bits), sizes, options.get("block_size")
+    ties, routing, legacy = (options.pop(name, False) for name in ("ties", "routing", "legacy"))
+
+    def normal(*shape):
+        return random.standard_normal(shape).astype(dtype)
+
+    x, scores = normal(*tokens, width), normal(int(np.prod(tokens)), COUNT)
+    inputs, points = [Fed(x), Fed(scores.round() if ties else scores)], []
+    for columns, depth in ((inner * (1 + options.get("swiglu_fusion", 0)), width), (width, inner)):
+        shape = (COUNT, depth, -1) if legacy else (COUNT, columns, -1)
+        if bits:
+            values = random.integers(0, 2**bits, (COUNT, columns, depth), np.uint8)
+            scales = normal(COUNT, columns, *([depth // block] if block else [])) / 2 ** (bits + 1)
+            points.append(packed(random.integers(0, 2**bits, scales.shape, np.uint8), bits))
+            inputs += packed(values, bits).reshape(shape), scales
+        else:
+            inputs.append(normal(COUNT, columns, depth).reshape(shape) / 6)
+        inputs.append(normal(COUNT, columns) if bias else None)
+    if bits:
+        inputs += None, None, None, *(points if zeros else [None, None]), None
+        inputs.append(Fed(abs(normal(*scores.shape))) if routing else None)
+        options["expert_weight_bits"] = bits
+    return Case("QMoE" if bits else "MoE", *inputs, domain="com.microsoft", **{"k": 2} | options)
+
+
+CASES = [
+    mixture(sizes=(20, 7), ties=True),
+    mixture(activation_type="gelu", bias=False, tokens=(1,), k=1),
+    mixture(activation_type="silu", legacy=True, normalize_routing_weights=1),
+    mixture(**GPT_OSS, legacy=True, k=COUNT),
+    mixture(4, activation_type="identity", sizes=(20, 6), zeros=True, ties=True),
+    mixture(4, **GPT_OSS, block_size=16, zeros=True, tokens=(1, 1)),
+    mixture(4, **SWIGLU, block_size=32, bias=False, routing=True),
+    mixture(4, **SWIGLU, routing=True, normalize_routing_weights=1, legacy=True, tokens=(3,)),
+    mixture(8, **SWIGLU, zeros=True, accuracy_level=4, tokens=(3,)),
+    mixture(2, **SWIGLU, block_size=16, zeros=True, tokens=(3,)),
+    mixture(2, **SWIGLU, tokens=(3,)),
+    mixture(4, **SWIGLU, block_size=32, dtype="float16", tokens=(3,)),
+    mixture(4, **SWIGLU, block_size=32, accuracy_level=4),
+    mixture(8, **SWIGLU, block_size=32, accuracy_level=4, zeros=True, tokens=(3,)),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_agrees_with_onnxruntime_on_the_cpu_alone_and_once_saved(case):
+    model, feed = case.build()
+    expected, network = in_onnxruntime(model, feed), lamella.load(model)
+    is_rounded = case.attributes.get("accuracy_level") and "block_size" in case.attributes
+    tolerance = 5e-3 if is_rounded or expected[0].dtype == np.float16 else 2e-5
+    saved = to_model_proto(network).SerializeToString()
+    engine = lamella.compile(model, backends=["cpu"], threads=2)
+    assert_same(list(engine.run(feed).values()), expected, tolerance)
+    assert_same(computed(network, feed), expected, tolerance)
+    assert_same(computed(lamella.load(saved), feed), expected, tolerance)
+    assert_same(in_onnxruntime(saved, feed), expected, tolerance)
+
+
+def test_an_expert_that_is_not_chosen_has_no_effect():
+    case = mixture(4, **SWIGLU, block_size=32, tokens=(3,))
+    case.inputs[1].value[:, 2] = -9
+    expected = case.run()
+    case.inputs[3][2] = np.nan
+    assert_same(case.run(), expected, 0)
+
+
+def test_quantised_weights_stay_small():
+    case = mixture(4, **SWIGLU, block_size=32)
+    stored = sum(x.nbytes for x in case.inputs if isinstance(x, np.ndarray))
+    network = lamella.load(case.build()[0])
+    assert sum(x.value.nbytes for x in network if isinstance(x, Constant)) <= stored
+
+
+def test_scores_that_are_not_finite_spoil_only_their_own_tokens():
+    case = mixture(4, **SWIGLU, block_size=32, tokens=(4,))
+    case.inputs[1].value[:3] = np.array([[-np.nan], [np.inf], [-np.inf]])
+    model, feed = case.build()
+    (y,) = case.run()
+    assert np.isnan(y[:3]).all()
+    assert_same([y[3]], [computed(lamella.load(model), feed)[0][3]], 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (mixture(k=COUNT + 1), "k is 6, but there are only 5 experts"),
+        (mixture(activation_type="tanh"), "activation must be one of"),
+        (mixture(activation_type="swiglu"), "swiglu_fusion=1"),
+        (mixture(use_sparse_mixer=1), "use_sparse_mixer is for GPUs"),
+        (mixture(4, quant_type="fp4"), "must be plain integers"),
+        (mixture(4, fc2_expert_weight_bits=8), "fc2's weights must be 320 rows of 32 values"),
+    ],
+    ids=str,
+)
+def test_what_cannot_run_is_named(case, message):
+    with pytest.raises(LamellaError, match=message):
+        case.run()
