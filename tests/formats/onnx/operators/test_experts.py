@@ -1,6 +1,5 @@
 """MoE and QMoE, against onnxruntime's CPU provider."""
 
-import json
 import subprocess
 import sys
 
@@ -8,10 +7,12 @@ import numpy as np
 import pytest
 
 import lamella
+from lamella import generate
 from lamella.errors import LamellaError
 from lamella.formats.onnx.writing import to_model_proto
 from lamella.graph import Constant
 from tests.support.agreement import assert_same
+from tests.support.language_models import byte_tokenizer
 from tests.support.saving import computed, in_onnxruntime
 from tests.support.single_node import Case, Fed
 
@@ -62,7 +63,7 @@ CASES = [
     mixture(4, activation_type="identity", sizes=(20, 6), zeros=True, ties=True),
     mixture(4, **GPT_OSS, block_size=16, zeros=True, tokens=(1, 1)),
     mixture(4, **SWIGLU, block_size=32, bias=False, routing=True),
-    mixture(4, **SWIGLU, routing=True, normalize_routing_weights=1, legacy=True, tokens=(3,)),
+    mixture(4, **SWIGLU, routing=True, normalize_routing_weights=1, tokens=(3,)),
     mixture(8, **SWIGLU, zeros=True, accuracy_level=4, tokens=(3,)),
     mixture(2, **SWIGLU, block_size=16, zeros=True, tokens=(3,)),
     mixture(2, **SWIGLU, tokens=(3,)),
@@ -98,6 +99,7 @@ def test_quantised_weights_stay_small():
     case = mixture(4, **SWIGLU, block_size=32)
     stored = sum(x.nbytes for x in case.inputs if isinstance(x, np.ndarray))
     network = lamella.load(case.build()[0])
+    network.remove_unused()
     assert sum(x.value.nbytes for x in network if isinstance(x, Constant)) <= stored
 
 
@@ -118,10 +120,61 @@ def test_scores_that_are_not_finite_spoil_only_their_own_tokens():
         (mixture(activation_type="swiglu"), "swiglu_fusion=1"),
         (mixture(use_sparse_mixer=1), "use_sparse_mixer is for GPUs"),
         (mixture(4, quant_type="fp4"), "must be plain integers"),
-        (mixture(4, fc2_expert_weight_bits=8), "fc2's weights must be 320 rows of 32 values"),
+        (mixture(4, fc2_expert_weight_bits=8), r"fc2's weights must be uint8 \[5, 64, 32\]"),
+        (mixture(4, legacy=True), r"fc1's weights must be uint8 \[5, 32, 32\]"),
     ],
     ids=str,
 )
 def test_what_cannot_run_is_named(case, message):
     with pytest.raises(LamellaError, match=message):
         case.run()
+
+
+def tiny_model(folder, name):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 272}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    sizes |= {"initializer_range": 0.2, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 0}
+    if name == "GptOss":
+        sizes |= {"head_dim": 16, "num_local_experts": 6, "sliding_window": 8}
+    else:
+        sizes |= {"num_experts": 6, "moe_intermediate_size": 96, "num_dense_layers": 0}
+        sizes |= {"layer_types": ["full_attention"] * 2}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{name}Config")(**sizes)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    state = model.state_dict()
+    for key, value in list(state.items()):
+        if name == "GptOss" and key.endswith("_proj"):  # The builder reads its experts as MXFP4.
+            count, depth, columns = value.shape
+            shape = count, columns, depth // 32
+            state[f"{key}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            state[f"{key}_scales"] = torch.randint(121, 124, shape, dtype=torch.uint8)
+    model.save_pretrained(folder, state_dict=state)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer()).save_pretrained(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "precision"), [("GptOss", "int4"), ("Lfm2Moe", "fp32")])
+def test_the_genai_builders_models_give_its_tokens(tmp_path, name, precision):
+    import onnxruntime_genai as genai
+
+    source, built = str(tmp_path / "source"), str(tmp_path / "built")
+    tiny_model(source, name)
+    options = ["-i", source, "-o", built, "-p", precision, "-e", "cpu", "-c", str(tmp_path)]
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options]
+    subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+
+    prompt, oracle = list(range(40, 60)), genai.Model(built)
+    parameters = genai.GeneratorParams(oracle)
+    parameters.set_search_options(max_length=len(prompt) + 10, do_sample=False)
+    generator = genai.Generator(oracle, parameters)
+    generator.append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    expected = generator.get_sequence(0).tolist()[len(prompt) :]
+    model = generate.TextModel(built, backends=["cpu"], threads=2)
+    assert list(model.tokens(prompt, max_tokens=10, temperature=0)) == expected
+    assert len(set(expected)) > 5

@@ -97,18 +97,15 @@ def _packed(node: OnnxNode, index: int, scales: Array, depth: int) -> tuple[Bloc
     size = size if blocks > 1 else -(-depth // 8) * 8
     fits = size > 0 == size % 8 and blocks == -(-depth // size)
     require(fits, f"{name} has {blocks} scales for {depth} weights, in blocks of {size}")
-    values = _rows(
-        node.constant_at(2 + 3 * index), count * columns, depth, bits, f"{name}'s weights"
-    )
+    values = _rows(node, 2 + 3 * index, (count, columns, depth), bits, f"{name}'s weights")
     stored = max(bits, 4)
     if stored != bits or blocks * size != depth:
         values = np.pad(_split(values, depth, bits), [(0, 0), (0, blocks * size - depth)])
         values = values[:, ::2] | values[:, 1::2] << 4 if stored == 4 else values
     zeros = np.full(scales.shape, 1 << (bits - 1), np.uint8)
     if node.optional(11 + index):
-        length, given = scales.shape[-1], node.constant_at(11 + index)
-        rows = _rows(given, scales.size // length, length, bits, f"{name}'s zero points")
-        zeros = _split(rows, length, bits)
+        rows = _rows(node, 11 + index, scales.shape, bits, f"{name}'s zero points")
+        zeros = _split(rows, scales.shape[-1], bits)
 
     def in_panels(x: Array, *shape: int) -> Array:
         """All the experts' columns, with each expert's starting a panel."""
@@ -122,10 +119,12 @@ def _packed(node: OnnxNode, index: int, scales: Array, depth: int) -> tuple[Bloc
     return layout, packed.reshape(count, *layout.shape)
 
 
-def _rows(data: Array, rows: int, count: int, bits: int, what: str) -> Array:
-    fits = data.dtype == np.uint8 and data.size == rows * -(-count * bits // 8)
-    require(fits, f"{what} must be {rows} rows of {count} values of {bits} bits, as uint8")
-    return data.reshape(rows, -1)
+def _rows(node: OnnxNode, index: int, shape: tuple[int, ...], bits: int, what: str) -> Array:
+    """An input whose last axis is packed into bytes, as a matrix."""
+    data, wanted = node.constant_at(index), [*shape[:-1], -(-shape[-1] * bits // 8)]
+    found = f"{data.dtype} {list(data.shape)}"
+    require(found == f"uint8 {wanted}", f"{what} must be uint8 {wanted}, but are {found}")
+    return data.reshape(-1, wanted[-1])
 
 
 def _split(rows: Array, count: int, bits: int) -> Array:

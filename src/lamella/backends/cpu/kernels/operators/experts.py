@@ -206,7 +206,8 @@ def _multiply(
     def source(route: Pointer) -> Pointer:
         return code.pointer(a) + route.load() // routes_a_row * code.size(depth)
 
-    for number in code.range(*(end * listed // code.size(most_groups) for end in (first, last))):
+    units = code.size(most_groups)
+    for number in code.range(first * listed // units, last * listed // units):
         group = code.pointer(routing.groups) + (many * code.size(bias.shape[0]) + number) * 3
         expert, start, length = ((group + word).load() for word in range(3))
         matrix = code.pointer(weights) + expert * code.size(weights.strides[0])

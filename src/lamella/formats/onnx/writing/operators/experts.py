@@ -69,4 +69,5 @@ def _stored(
 
 def _paired(nibbles: Array) -> Array:
     even = np.pad(nibbles, [(0, 0)] * (nibbles.ndim - 1) + [(0, nibbles.shape[-1] % 2)])
-    return even[..., ::2] | even[..., 1::2] << 4
+    pairs: Array = even[..., ::2] | even[..., 1::2] << 4
+    return pairs
