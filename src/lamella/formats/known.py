@@ -43,7 +43,7 @@ FORMATS = {
     "onnx": Format(
         "ONNX",
         "lamella.formats.onnx:read_onnx",
-        Signature([".onnx"], rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]"),
+        Signature([".onnx", ".ort"], rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]|.{4}ORTM"),
     ),
     "tflite": Format(
         "TFLite",
@@ -150,7 +150,6 @@ _LOOKALIKES = {
     rb"\x89PNG": f"a PNG picture; {_INPUT}",
     rb"\x93NUMPY": f"a NumPy array; {_INPUT}",
     rb"GGUF": "a GGUF file; use an ONNX export of the model",
-    rb".{4}ORTM": "in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb'.{8}\{"': "a safetensors file, which has weights but no graph; use an ONNX export",
 }
 

@@ -15,6 +15,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.construction import Outputs
+from lamella.formats.onnx import blocking
 from lamella.formats.onnx.node import DOMAINS, OnnxNode
 from lamella.formats.onnx.ordering import ordered, outer_names, reads
 from lamella.formats.onnx.scope import Scope, opsets_of
@@ -79,6 +80,7 @@ def read_graph(
         scope.define(name, scope.add_named(Constant(scope.reader.read(proto)), name))
     for value in (value for value in graph.input if has_defaults and value.name in weights):
         _allow_overriding(scope, value)
+    scope.blocking = blocking.survey(graph, scope.constant)
     uses = Counter(name for node in graph.node for name in reads(node))
     uses.update(value.name for value in graph.output)
     _read_nodes(scope, graph.node, uses)
@@ -135,6 +137,7 @@ def _read_call(node: OnnxNode, function: FunctionProto, origin: Origin | None) -
         origin=origin,
         arguments={**{a.name: a for a in function.attribute_proto}, **node.attributes},
         calls=(*scope.calls, function),
+        blocking=None,
         tensors={name: node.optional(index) for index, name in enumerate(function.input)},
     )
     node.layers += _read_nodes(inner, function.node)
@@ -156,7 +159,8 @@ def _read_nodes(
         layers += node.layers
         if uses is not None:
             uses.subtract(reads(proto))
-            if any(isinstance(layer, PackedBlocks) for layer in node.layers):
+            packs = any(isinstance(layer, PackedBlocks) for layer in node.layers)
+            if packs or node.domain == blocking.DOMAIN:
                 _drop_packed(scope, [name for name in proto.input if name and not uses[name]])
     return layers
 
@@ -247,6 +251,9 @@ def _standing_alone(node: OnnxNode) -> FunctionProto:
 def _translate(node: OnnxNode) -> Outputs:
     if node.type in VERBATIM.get():
         raise UnsupportedError("it was read only to be saved again")
+    if node.scope.blocking and node.scope.blocking.views.intersection(node.proto.output):
+        node.ignore("allowzero")
+        return node.input(0)
     for name in (f"{node.domain}.{node.type}", node.type):
         if registry.lookup(name):
             return _build_registered(node, name)

@@ -12,6 +12,7 @@ from lamella.formats.files import ModelFile
 from lamella.formats.known import refuse_lookalike
 from lamella.formats.onnx.graph import read_graph
 from lamella.formats.onnx.large_weights import split_weights
+from lamella.formats.onnx.ort_format import parse_ort
 from lamella.formats.onnx.scope import Scope, opsets_of
 from lamella.formats.onnx.tensors import TensorReader
 from lamella.graph import Network
@@ -65,6 +66,8 @@ def _metadata(proto: ModelProto) -> Metadata:
 
 
 def _parse(file: ModelFile) -> tuple[ModelProto, dict[bytes, memoryview]]:
+    if file.head[4:8] == b"ORTM":
+        return parse_ort(file.content()), {}
     size = file.size
     if size >= _LARGEST:
         raise ModelError(f"{file.name} is larger than ONNX's 2 GB; export it with external data")

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto
 
 from lamella.errors import ModelError
+from lamella.formats.onnx.blocking import Blocking
 from lamella.formats.onnx.tensors import TensorReader
-from lamella.graph import Layer, Network, Origin, OutputSlot, TensorSpec
+from lamella.graph import Array, Layer, Network, Origin, OutputSlot, TensorSpec, constant_value
 
 
 @dataclass
@@ -28,6 +29,11 @@ class Scope:
     reserved: set[str] = field(default_factory=set)  # The names that the model gives to tensors.
     # The initializers that a run may replace, by their constants' GUIDs. All scopes share this.
     overridable: dict[int, TensorSpec] = field(default_factory=dict)
+    blocking: Blocking | None = None  # For a graph that has onnxruntime's blocked layout.
+
+    def constant(self, name: str) -> Array | None:
+        tensor = self.tensors.get(name)
+        return None if tensor is None else constant_value(tensor)
 
     def attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
         """A node's attributes, with the arguments of the call in place of references to them."""

@@ -8,8 +8,8 @@ import zipfile
 from typing import NamedTuple
 
 from lamella.errors import ModelError
+from lamella.formats.flatbuffer import Table
 from lamella.formats.tflite import schema
-from lamella.formats.tflite.flatbuffer import Table
 from lamella.text import decode
 
 _MODEL = "name description version subgraph_metadata"

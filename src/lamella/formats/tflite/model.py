@@ -9,11 +9,11 @@ import numpy as np
 from lamella.errors import InputError, UnsupportedError
 from lamella.formats.construction import Outputs
 from lamella.formats.files import ModelFile
+from lamella.formats.flatbuffer import Table
 from lamella.formats.operators import blaming
 from lamella.formats.quantized import quantize
 from lamella.formats.settings import refuse_unread
 from lamella.formats.tflite import schema
-from lamella.formats.tflite.flatbuffer import Table
 from lamella.formats.tflite.node import OPERATORS, RAW, Subgraph, TfliteNode
 from lamella.formats.tflite.tensors import Tensor
 from lamella.formats.tflite.variables import Variables

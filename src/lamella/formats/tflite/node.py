@@ -11,10 +11,10 @@ import numpy as np
 from lamella import layers
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.construction import Outputs
+from lamella.formats.flatbuffer import Table, span
 from lamella.formats.operators import Operator, OperatorTable
 from lamella.formats.quantized import dequantize, quantize
 from lamella.formats.tflite import schema
-from lamella.formats.tflite.flatbuffer import Table, span
 from lamella.formats.tflite.tensors import Tensor
 from lamella.formats.tflite.variables import Variables, zero_of
 from lamella.graph import Constant, DType, Input, Origin, OutputSlot

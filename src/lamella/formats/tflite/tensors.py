@@ -8,9 +8,9 @@ import numpy as np
 from lamella import limits
 from lamella.errors import ModelError, UnsupportedError
 from lamella.formats.construction import NUMPY_AXES
+from lamella.formats.flatbuffer import Table, span
 from lamella.formats.quantized import decode_elements
 from lamella.formats.tflite import schema
-from lamella.formats.tflite.flatbuffer import Table, span
 from lamella.graph import Array, DType
 from lamella.layers.rules import require
 from lamella.once import once

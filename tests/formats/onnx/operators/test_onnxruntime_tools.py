@@ -228,13 +228,6 @@ def test_optimized_models(form, level, operators, tmp_path):
     check(onnx.load(path), operators, g.feed, tolerance=1e-4 if form is None else 0.01)
 
 
-def test_a_model_for_one_processor_is_refused_with_advice():
-    g = Graph()
-    model = finished(g, g.ReorderInput(g.input(1, 8, 2, 2), domain="com.microsoft.nchwc"))
-    with pytest.raises(lamella.UnsupportedError, match="ORT_ENABLE_EXTENDED"):
-        lamella.compile(model.SerializeToString())
-
-
 def decoder():
     """A Llama-style decoder of one block with tied embeddings, as onnxruntime-genai spells it."""
     g = Graph(22)

@@ -1,36 +1,21 @@
 """The fused operators that onnxruntime's optimisers write, apart from attention."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.construction import Outputs
 from lamella.formats.onnx.branching import by_rank
-from lamella.formats.onnx.node import DOMAINS, OPERATORS, OnnxNode, microsoft
+from lamella.formats.onnx.node import OPERATORS, OnnxNode, microsoft
 from lamella.formats.onnx.operators.activations import ACTIVATIONS
 from lamella.formats.onnx.operators.normalization import statistics
-from lamella.formats.operators import OperatorTable
 from lamella.graph import OutputSlot
 from lamella.layers.normalization import NormalizationKind
 
 _EPSILON = 1e-12
 
 _FUSED_ACTIVATIONS = {**ACTIVATIONS, "Clip": "clip", "ScaledTanh": "scaled_tanh"}
-
-
-class _ProcessorSpecific(OperatorTable[Callable[[OnnxNode], Outputs]]):
-    """A domain whose tensors onnxruntime has laid out for one processor. All of it is refused."""
-
-    def get(self, name: str, default: object = None, /) -> NoReturn:
-        raise UnsupportedError(
-            "onnxruntime has laid this model out for one processor; use the original, or save it "
-            "again with graph_optimization_level at ORT_ENABLE_EXTENDED"
-        )
-
-
-DOMAINS.update(dict.fromkeys(("com.microsoft.nchwc", "com.ms.internal.nhwc"), _ProcessorSpecific()))
 
 
 def _plus(node: OnnxNode, x: OutputSlot, term: OutputSlot | None) -> OutputSlot:
@@ -68,7 +53,12 @@ def bias_add(node: OnnxNode) -> Outputs:
 @microsoft("FusedConv", "NhwcFusedConv")
 def fused_convolution(node: OnnxNode) -> Outputs:
     standard = as_standard if node.type == "FusedConv" else with_channels_last
-    y = _plus(node, standard(node, "Conv", node.inputs[:3]), node.optional(3))
+    return finish_convolution(node, standard(node, "Conv", node.inputs[:3]))
+
+
+def finish_convolution(node: OnnxNode, y: OutputSlot) -> OutputSlot:
+    """Add the fourth input to a convolution's result, and apply the activation."""
+    y = _plus(node, y, node.optional(3))
     return _activated(node, y, *node.numbers("activation_params", ())[:2])
 
 

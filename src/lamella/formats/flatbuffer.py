@@ -105,6 +105,12 @@ class Table:
         # Many tables may point to one string, so an endless one would cost memory many times over.
         return self.array(field, "uint8")[: 1 << 14].tobytes().decode(errors="replace")
 
+    def strings(self, field: str) -> list[Array]:
+        """A vector of strings, as views of their bytes."""
+        first, offsets = self._extent(field)[0], self.array(field, "uint32").tolist()
+        starts = (first + 4 * index + offset for index, offset in enumerate(offsets))
+        return [span(self.content, x + 4, "uint8", _number(self.content, x, "I")) for x in starts]
+
     def item(self, field: str, index: int, fields: str) -> Table:
         """One of a vector of tables."""
         start, count = self._extent(field)
