@@ -1,5 +1,6 @@
 """A model's folder, as optimum, transformers.js or onnxruntime-genai's builder writes it."""
 
+import importlib.util
 import json
 import os
 import re
@@ -97,12 +98,19 @@ class Folder:
             raise ModelError(f"{self.location} sets {key} to {value!r:.60}, not to whole numbers")
         return values
 
+    def tokenizer_file(self) -> Path:
+        """Raises if the file or the library that reads it is missing."""
+        with importing():
+            if importlib.util.find_spec("tokenizers") is None:
+                raise ModuleNotFoundError("No module named 'tokenizers'", name="tokenizers")
+        advice = "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained"
+        return self.require("tokenizer.json", advice)
+
     def tokenizer(self) -> "Tokenizer":
+        text = _read(self.tokenizer_file())
         with importing():
             from tokenizers import Tokenizer
 
-        advice = "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained"
-        text = _read(self.require("tokenizer.json", advice))
         try:
             tokenizer: Tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # The library has no class of its own.

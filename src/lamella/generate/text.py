@@ -61,8 +61,10 @@ class TextModel:
         self.context_length = context_length or folder.number(*_CONTEXT_KEYS)
         _check_architectures(folder)
         folder.graphs()  # If both are missing, the graph is the one to ask for.
-        self.tokenizer, self._template = folder.tokenizer(), ChatTemplate(folder)
+        folder.tokenizer_file()
+        self._template = ChatTemplate(folder)
         self._decoder = decoder = Decoder(folder, **options)
+        self.tokenizer = folder.tokenizer()  # Last, or its memory would add to the compiler's.
         self._vocabulary = decoder.vocabulary or self.tokenizer.get_vocab_size()
         self.stop_tokens = tuple(self._configured("eos_token"))
         self._opening = []  # What an encoder-decoder's answer starts with.

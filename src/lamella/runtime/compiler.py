@@ -5,13 +5,13 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from lamella import forks, formats
 from lamella.backends import Backend, Progress
-from lamella.collector import collect_thoroughly, collecting_seldom
+from lamella.collector import collect_thoroughly, collecting_seldom, release_compiler_pages
 from lamella.errors import InputError, ModelError, as_last_resort
 from lamella.formats import pytorch
 from lamella.graph import Constant, Network
@@ -33,6 +33,7 @@ _LARGE_BYTES = 32 << 20
 _for_one_use = ContextVar("for_one_use", default=False)
 _for_sessions = ContextVar[tuple[str, ...] | None]("for_sessions", default=None)
 _unwanted = ContextVar("unwanted", default="")
+_release_once = cache(release_compiler_pages)  # Those that loading LLVM has touched.
 
 
 @forks.delay()
@@ -85,9 +86,12 @@ def compile(
             network.metadata.original = original
             tidy()  # The weights that importing has dropped or merged.
             if last_positions is None:
-                return plan_imported(pipeline, network, progress)
-            keep_last_position(network, last_positions)
-            return plan_for_sessions(pipeline, network, None, progress, needs_state=False)
+                compiled = plan_imported(pipeline, network, progress)
+            else:
+                keep_last_position(network, last_positions)
+                compiled = plan_for_sessions(pipeline, network, None, progress, needs_state=False)
+            tidy()  # What planning has left, before storing adds to it.
+            return compiled
 
     if pytorch.is_model(source, example):
         if progress is not None:
@@ -107,6 +111,7 @@ def compile(
     if compiled is None:
         if progress is not None and not isinstance(model, Network):
             progress("reading", 0, 1)
+        _release_once()
         with budget(options.limits):
             network, files = (
                 (model.copy(), [])

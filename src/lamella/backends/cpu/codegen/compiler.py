@@ -8,6 +8,7 @@ from lamella.backends import cache
 from lamella.backends.cpu.codegen import machine
 from lamella.backends.cpu.codegen.function import Function
 from lamella.backends.cpu.codegen.machine import ObjectCode
+from lamella.collector import release_compiler_pages, release_freed_memory
 from lamella.host import usable_cores
 
 _NAMESPACE = "kernels"
@@ -54,5 +55,10 @@ class Compiler:
 
 
 def compile_all(*functions: Function) -> list[ObjectCode]:
+    """For the functions that a process needs once, as its first run starts."""
     with closing(Compiler()) as compiler:
-        return list(map(compiler.finish, [compiler.start(function) for function in functions]))
+        objects = list(map(compiler.finish, [compiler.start(function) for function in functions]))
+    if compiler.compiled:
+        release_freed_memory()
+        release_compiler_pages()
+    return objects

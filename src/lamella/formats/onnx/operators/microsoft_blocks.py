@@ -103,8 +103,13 @@ def blocked_matmul(node: OnnxNode) -> Outputs:
     layer, matrix = layers.BlockMatMul.packing(values, scales, zeros, rows, bits)
     layer.accuracy_level = level
     tables = (x.sources[1] for x in node.network if isinstance(x, layers.BlockGather))
-    tied = (x for x in tables if np.array_equal(np.asarray(constant_value(x)), matrix))
+    tied = (x for x in tables if _equal(np.asarray(constant_value(x)), matrix))
     return node.add(layer, a, next(tied, matrix), node.optional(5))
+
+
+def _equal(a: Array, b: Array) -> bool:
+    """Panel by panel, since comparing all at once takes as much memory again."""
+    return a.shape == b.shape and all(map(np.array_equal, a, b))
 
 
 def _with_width(node: OnnxNode, x: OutputSlot, width: int) -> OutputSlot:
