@@ -109,6 +109,9 @@ _REDUCTIONS = {
     "argmax": Case((1, 10), "y = ArgMax <axis = 1> (x)", lambda n: {"x": normal(n, 151936)}),
     "argmax_channels": _on_maps("y = ArgMax <axis = 1> (x)"),
     "cumsum": Case((316, 1000), "y = CumSum(x, A)", lambda n: {"x": normal(1, 3, n, n), "A": 2}),
+    "cumsum_line": Case(
+        (100_000, 1_000_000), "y = CumSum(x, A)", lambda n: {"x": uniform(n), "A": 0}
+    ),
     "cumsum_last": _on_tokens("y = CumSum(x, A)", A=1),
     "cumsum_tanh_40": Case(
         (632, 2000),

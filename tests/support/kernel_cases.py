@@ -97,7 +97,7 @@ class Case:
     def assert_right(self, feed, outputs, tolerance):
         expected = evaluate(self.network, list(feed.values()))
         for actual, wanted in zip(outputs.values(), expected, strict=True):
-            finite = np.abs(wanted[np.isfinite(wanted)].astype(float))
+            finite = np.abs(wanted[np.isfinite(wanted)].astype(complex))
             slack = tolerance * max(finite.max(initial=0), self.scale)
             np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack, strict=True)
 

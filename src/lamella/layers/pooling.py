@@ -81,7 +81,8 @@ class Pooling(Windowed):
         (x,), (output,) = inputs, self.describe(described)
         axes, share = self.geometry(x.shape, self.window), self.average_share
         if any(axis.size == 0 for axis in axes):
-            return None
+            empty = f.cast(identity("maximum", x.dtype) if share < 1 else 0, x.dtype)
+            return [Tensor(output.shape, output.dtype, lambda indices: empty)]
 
         def element(indices: tuple[Expression, ...]) -> Expression:
             batch, channel, pixel = self.layout.separate(indices)

@@ -1,5 +1,7 @@
 """Suppression, pooling of regions, and sampling."""
 
+from functools import partial
+
 import numpy as np
 
 from lamella import layers
@@ -34,10 +36,12 @@ def _scores(c, *shape):
 
 
 def suppression(c):
-    images, count = c.size(1, 2), c.choose(c.size(0, 40), c.size(600, 900))
-    dtype = c.choose("float32", "float32", "float16")
+    images, count = c.size(1, 2), c.choose(c.size(0, 40), c.size(600, 2500))
+    dtype = c.choose("float32", "float32", "float16", "float64")
     boxes = _strided(c, images, count, 4, make=lambda *s: _boxes(c, *s), dtype=dtype)
-    scores = _strided(c, images, c.size(1, 3), count, make=lambda *s: _scores(c, *s), dtype=dtype)
+    scores = _strided(
+        c, images, c.size(1, c.choose(1, 3)), count, make=lambda *s: _scores(c, *s), dtype=dtype
+    )
     limits = [np.array(c.choose(-1, 3, 50, 2**63 - 1, 2**63 - 1))]
     limits += [np.float32(c.choose(0, 0.25, 0.5, 0.5, 1)), np.float32(c.choose(-1, 0, 0.5))]
     if c.between(0, 1):
@@ -49,9 +53,10 @@ def suppression(c):
 
 def detections(c):
     images, count, classes = c.size(1, 3), c.size(1, 300), c.between(1, 11)
-    scores = _strided(c, images, count, classes + 1, make=lambda *s: _scores(c, *s))
+    strided = partial(_strided, c, dtype=c.choose("float32", "float32", "float64"))
+    scores = strided(images, count, classes + 1, make=lambda *s: _scores(c, *s))
     kinds = c.choose(1, classes + 1)
-    corners = _strided(c, images, count, kinds, 4, make=lambda *s: _boxes(c, *s))
+    corners = strided(images, count, kinds, 4, make=lambda *s: _boxes(c, *s))
     best = layers.BestDetections(
         c.choose(None, 5, 700),
         c.choose(None, 2, 90),
@@ -61,8 +66,8 @@ def detections(c):
         c.choose(False, True),
         c.choose(1, 0.75),
     )
-    encodings = _strided(c, images, count, c.choose(4, 6))
-    anchors = _strided(c, count, 4, make=lambda *s: c.random.uniform(1, 9, s))
+    encodings = strided(images, count, c.choose(4, 6))
+    anchors = strided(count, 4, make=lambda *s: c.random.uniform(1, 9, s))
     post = layers.DetectionPostProcess(
         c.choose(1, 10, 60),
         c.choose(0, 0.5),

@@ -67,7 +67,7 @@ def pooling_indices(c):
 
 def columns_to_image(c):
     window, attributes, _ = window_of(c, c.choose(1, 2, 2, 3), 4)
-    attributes["layout"], attributes["stride"][-1] = "NCHW", c.choose(1, 1, 2, 3, 4, 7)
+    attributes["layout"], attributes["stride"][-1] = "NCHW", c.choose(1, 1, 2, 3, 4, 7, 65, 10**9)
     layer, c.kernel = layers.ColumnsToImage(**attributes), "columns_to_image"
     image = [*(c.between(7, 9) for _ in window[1:]), c.between(7, 90)]
     windows = math.prod(axis.output for axis in layer.geometry((1, 1, *image), window))

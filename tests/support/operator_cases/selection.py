@@ -1,4 +1,4 @@
-"""NonZero, TopK, ArgExtreme, Unique and Cumulative."""
+"""NonZero, TopK, ArgExtreme, Unique, Cumulative and Scatter."""
 
 import numpy as np
 
@@ -58,6 +58,14 @@ def top_k(c):
     return list(c.network.add(layers.TopK(axis, c.choose(True, False)), x, [k]).outputs)
 
 
+def whole_sort(c):
+    dtype, shape = c.choose(*NUMBERS), [c.size(1, 3), c.size(c.choose(1, 4096), 20_000)]
+    x = tensor(c, shape, dtype, awkward(c, dtype))
+    k = c.add(layers.Gather(), c.add(layers.Shape(), x), [1])
+    k = [shape[1] * 3 // 4] if isinstance(shape[1], int) else k
+    return list(c.network.add(layers.TopK(1, c.choose(True, False)), x, k).outputs)
+
+
 def arg_extreme(c):
     (shape, axis), dtype = lines(c, 1), c.choose(*NUMBERS)
     layer = layers.ArgExtreme(axis, *(c.choose(True, False) for _ in range(3)))
@@ -68,7 +76,7 @@ def arg_extreme(c):
 def unique(c):
     dtype, shape = c.choose(*NUMBERS), [c.size(1, 12) for _ in range(c.between(0, 2))]
     axis = c.between(0, len(shape))
-    shape.insert(axis, c.size(0, c.choose(20, 700)))
+    shape.insert(axis, c.size(0, c.choose(20, 700, 9000)))
     layer = layers.Unique(c.choose(None, axis, axis), c.choose(True, False))
     c.kernel = "unique"
     return list(c.network.add(layer, tensor(c, shape, dtype, awkward(c, dtype))).outputs)
@@ -78,6 +86,8 @@ def cumulative(c):
     operation = c.choose("sum", "sum", "product", "log_sum_exp")
     dtype = c.choose("float32", "float64") if operation == "log_sum_exp" else c.choose(*NUMBERS)
     shape = [c.size(c.choose(0, 1, 1), c.choose(9, 70)) for _ in range(c.between(1, 3))]
+    if c.between(0, 2) == 0 and operation == "sum" and dtype != "float16":
+        shape = [c.size(1, 2), c.size(60_000, 90_000)]
     c.tolerance = 1e-6 * (operation == "log_sum_exp")
     c.kernel = None if 0 in shape else "cumulative"
     choices = (-1, 1, 1, 2) if operation == "product" and "int" in dtype else (-1, 1)
@@ -86,4 +96,19 @@ def cumulative(c):
     return c.add(layer, x, np.int64(c.between(-len(shape), len(shape) - 1)))
 
 
-GENERATORS = [nonzero, top_k, arg_extreme, unique, cumulative]
+def scatter(c):
+    """Many updates, which often collide."""
+    dtype, mode = c.choose("float32", "int8", "int64", "complex64"), c.choose("element", "nd")
+    reduction = "none" if dtype == "complex64" else c.choose("none", "none", "add", "max")
+    count, size = c.size(c.choose(1, 8192), 20_000), c.choose(5, 30_000)
+    before, after = c.choose(([], []), ([], []), ([c.size(1, 3)], []), ([], [c.choose(3, 150)]))
+    count = c.size(1, 900) if after else count
+    shape = (*before, count, *after) if mode == "element" else (count, 1 + len(before))
+    low, high = (-size, size) if mode == "element" or not before else (-1, 1)
+    indices = c.input(*shape, dtype="int64", make=lambda *s: c.random.integers(low, high, s))
+    updates = c.input(*(shape if mode == "element" else (count, *after)), dtype=dtype)
+    data, c.kernel = c.input(*before, size, *after, dtype=dtype), "scatter"
+    return c.add(layers.Scatter(mode, len(before), reduction), data, indices, updates)
+
+
+GENERATORS = [nonzero, top_k, whole_sort, arg_extreme, unique, cumulative, scatter]

@@ -7,6 +7,7 @@ from lamella.backends import Memory, Precision, Settings
 from lamella.backends.cpu.codegen.machine import llvm_version
 from lamella.backends.cpu.codegen.narrow import register_type
 from lamella.backends.cpu.codegen.operations import holds, instruction_for
+from lamella.backends.cpu.complex_pairs import PARTS
 from lamella.backends.cpu.target import Target, host_target
 from lamella.backends.generating.backend import GeneratingBackend
 from lamella.errors import BackendError
@@ -65,7 +66,7 @@ class Cpu(GeneratingBackend):
         return repr((self.target, llvm_version()))
 
     def _lacks_type(self, dtype: DType) -> str | None:
-        return None if holds(dtype) else f"it has no {dtype} kernels"
+        return None if holds(dtype) or dtype in PARTS else f"it has no {dtype} kernels"
 
     def _lacks_operation(self, node: Apply) -> str | None:
         dtype = node.arguments[-1].dtype

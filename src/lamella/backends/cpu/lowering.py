@@ -7,6 +7,7 @@ from lamella import layers
 from lamella.backends import Precision
 from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.values import BF16, F16, F32, F64, I32
+from lamella.backends.cpu.complex_pairs import PARTS
 from lamella.backends.cpu.kernels.attention import attend
 from lamella.backends.cpu.kernels.attention.rewrites import adapt_attention
 from lamella.backends.cpu.kernels.cache_update import write_entries
@@ -55,7 +56,10 @@ class CpuLowering(Lowering[CpuBuilder]):
         if isinstance(layer, layers.Softmax) and has_long_rows(layer):
             return Role.ROOT
         is_opaque = isinstance(layer, layers.CacheUpdate) or is_one_of_both(layer)
-        return Role.OPAQUE if is_opaque or generator_for(layer) else super().role_of(layer)
+        role = Role.OPAQUE if is_opaque or generator_for(layer) else super().role_of(layer)
+        if role == Role.POINTWISE and _has_complex_numbers(layer):
+            return Role.GATHERING  # Only `assign` splits them into parts, so it is no epilogue.
+        return role
 
     def narrowable(self) -> set[OutputSlot]:
         return storable_in_16_bits(self.network)
@@ -139,6 +143,10 @@ class CpuLowering(Lowering[CpuBuilder]):
 
     def _multiply(self, name: str, inputs: Sequence[View], epilogue: Epilogue) -> View:
         return multiply(self.builder, inputs, epilogue, name)
+
+
+def _has_complex_numbers(layer: Layer) -> bool:
+    return any(slot.described.dtype in PARTS for slot in (*layer.sources, *layer.outputs))
 
 
 def _is_short_integer(x: View) -> bool:

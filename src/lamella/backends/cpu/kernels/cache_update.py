@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.function import dot, unravel
 from lamella.backends.cpu.codegen.values import F32, larger, smaller
+from lamella.backends.cpu.complex_pairs import PARTS, as_pairs
 from lamella.backends.cpu.kernel import Kernel
 from lamella.backends.cpu.kernels.formula import contiguous, copy
 from lamella.backends.generating.views import View
@@ -19,6 +20,8 @@ def write_entries(
     (cache, new, *placing), (axis, batch) = inputs, layer.axes(target.rank)
     if not placing:
         return copy(builder, new, target.sliced(axis, cache.shape[axis], new.shape[axis]))
+    if target.dtype in PARTS:
+        new, target = as_pairs(new), as_pairs(target)
     if target.rank - 1 in (axis, batch):  # The kernel takes vectors along another axis.
         new, target = (x.split(-1, x.shape[-1], 1) for x in (new, target))
     order = [axis, batch, *(other for other in range(target.rank) if other not in (axis, batch))]

@@ -10,6 +10,7 @@ from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.function import IndexCounter
 from lamella.backends.cpu.codegen.narrow import register_type
 from lamella.backends.cpu.codegen.values import F32, F64, unsigned
+from lamella.backends.cpu.complex_pairs import in_reals
 from lamella.backends.cpu.kernel import Kernel
 from lamella.backends.cpu.kernels.transposing import write_transposing
 from lamella.backends.cpu.partition import LEAST_CYCLES
@@ -30,6 +31,7 @@ def assign(
     """Store `value` at every position of `axes` in `target`."""
     if any(same(extent, 0) for extent in target.shape):
         return
+    target, axes, value = in_reals(target, axes, value)
     if isinstance(value, Load) and value.dtype == target.dtype != register_type(value.dtype):
         bits = unsigned(value.dtype)  # A copy needs no conversion to a register's type and back.
         target, source = replace(target, dtype=bits), replace(value.source, dtype=bits)

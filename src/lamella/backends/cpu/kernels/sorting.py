@@ -85,6 +85,12 @@ class Sorter:
     def bytes_for(capacity: Size, dtype: DType) -> Size:
         return 2 * _room(capacity) * (dtype.itemsize + I32.itemsize)
 
+    def skip(self, count: Int) -> None:
+        """Leave the memory of the first `count` items to other tasks."""
+        self.items, self._spare = (
+            Items(x.keys + count, x.places + count) for x in (self.items, self._spare)
+        )
+
     def least(self, count: Int, k: Int) -> Items:
         """The least `k` of `count` keys, in order. Their places are their indices in `items`.
 

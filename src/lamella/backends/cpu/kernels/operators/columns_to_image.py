@@ -7,8 +7,6 @@ contiguous run of the input to one phase, in scratch memory, and the phases are 
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.function import IndexCounter, dot
 from lamella.backends.cpu.codegen.pointers import Pointer
@@ -24,10 +22,10 @@ from lamella.layers.rules import working_type
 from lamella.layers.window import WindowAxis
 from lamella.sizes import ceil_divide, maximum, product, round_up
 
-_MOST_STRIDE = 1 << 14  # Each phase takes scratch memory, even if it is empty.
+_MOST_STRIDE = 64  # Each phase takes whole vectors, so a longer stride adds element by element.
 
 
-@kernel_for(ColumnsToImage, takes=lambda layer: bool(np.max(layer.stride) <= _MOST_STRIDE))
+@kernel_for(ColumnsToImage)
 def sum_windows(builder: CpuBuilder, layer: ColumnsToImage, inputs: Sequence[View]) -> list[View]:
     axes, output = layer.axes([x.described for x in layer.sources]), layer.outputs[0].described
     x, y = contiguous(builder, inputs[0]), View.dense(output.shape, output.dtype)
@@ -37,7 +35,7 @@ def sum_windows(builder: CpuBuilder, layer: ColumnsToImage, inputs: Sequence[Vie
 
 def _write(code: Kernel, x: View, y: View, axes: Sequence[WindowAxis], dtype: DType) -> None:
     *upper, last = axes
-    width, stride = code.target.lanes, last.stride
+    width, stride = code.target.lanes, last.stride if last.stride <= _MOST_STRIDE else 1
     whole, covered = Lanes(width, width), maximum(last.reach, last.pre + last.size)
     pitch = round_up(ceil_divide(covered, stride), width) + width  # Of one phase.
     phases = code.scratch(pitch * stride, dtype)
@@ -57,6 +55,11 @@ def _write(code: Kernel, x: View, y: View, axes: Sequence[WindowAxis], dtype: DT
                 run += windows_above * code.size(last.output)
                 shift = tap * last.dilation
                 sums = phases + shift % stride * code.size(pitch) + shift // stride
+                if stride < last.stride:
+                    for at in code.range(code.size(last.output)):
+                        total = sums + at * last.stride
+                        total.store(total.load() + (run + at).load())
+                    continue
                 for at, lanes in code.vectors(code.size(last.output)):
                     (sums + at).store((sums + at).load(whole) + (run + at).load(lanes))
         if stride > 1:

@@ -2,6 +2,9 @@
 
 Each line is combined in its own order. So floats round as in NumPy and onnxruntime, and the sums of
 numbers that are not negative never fall, which a tree of partial sums would not promise.
+
+A few long lines are cut into blocks of a fixed size, which are scanned as lines of their own. A
+second step adds the totals of the earlier blocks. That rounds less, and such sums still never fall.
 """
 
 import math
@@ -11,10 +14,10 @@ from typing import NamedTuple
 
 from lamella import layers
 from lamella.backends.cpu.builder import CpuBuilder
-from lamella.backends.cpu.codegen.function import Variable
+from lamella.backends.cpu.codegen.function import Variable, dot, unravel
 from lamella.backends.cpu.codegen.operations import instruction_for
 from lamella.backends.cpu.codegen.pointers import Pointer
-from lamella.backends.cpu.codegen.values import F16, F32, Int, Lanes, Value, smaller
+from lamella.backends.cpu.codegen.values import F16, F32, Int, Lanes, Value, larger, smaller
 from lamella.backends.cpu.kernel import Kernel
 from lamella.backends.cpu.kernels.lines import as_lines
 from lamella.backends.cpu.kernels.registry import kernel_for
@@ -22,10 +25,12 @@ from lamella.backends.cpu.partition import ParallelAxis
 from lamella.backends.generating.views import View
 from lamella.graph import DType
 from lamella.layers.reduction import Accumulation
-from lamella.sizes import ceil_divide, product, same
+from lamella.sizes import Size, ceil_divide, maximum, minimum, product, same
 
 _ROWS = 4  # Contiguous lines that advance together, through transposed square tiles.
 _ROWS_AHEAD = 2
+_LONG, _FEW_LINES = 1 << 16, 8  # Lines are cut from this length up, if there are no more of them.
+_BLOCK = 4000  # With a power of two, blocks that advance together would share cache sets.
 _COLUMNS, _MOST_UNITS = 16, 128  # Lines in a unit of work, and units in a task.
 
 
@@ -57,10 +62,13 @@ class _Scan(NamedTuple):
     def identity(self, code: Kernel, width: int) -> Value:
         return code.constant(_OPERATIONS[self.operation][1], self.dtype, width)
 
+    def combine(self, a: Value, b: Value) -> Value:
+        return _OPERATIONS[self.operation][0](a, b)
+
     def advance(self, total: Variable, x: Value) -> Value:
         """Take in the next elements, and return their outputs."""
         before = total.value
-        total.value = _OPERATIONS[self.operation][0](before, x)
+        total.value = self.combine(before, x)
         return before if self.exclusive else total.value
 
     def blocks(self, code: Kernel, length: Int, size: int = 1) -> Iterator[tuple[Int, int]]:
@@ -81,28 +89,50 @@ def cumulative(builder: CpuBuilder, layer: layers.Cumulative, inputs: Sequence[V
         source, target = (as_lines(builder, view, axis, x.order) for view in (x, y))
         inner = source.shape[2]
         if same(inner, 1) and source.is_contiguous(1):
-            generator = _rows
+            _scan_rows(builder, scan, source.permuted((0, 1)), target.permuted((0, 1)))
         else:
             few = isinstance(inner, int) and inner <= 2 * _COLUMNS
-            generator = _few_columns if few else _columns
-        builder.write("cumulative", None, generator, scan, source, target)
+            builder.write(
+                "cumulative", None, _few_columns if few else _columns, scan, source, target
+            )
     return [y]
 
 
-def _at(code: Kernel, x: View, plane: Int, index: Int) -> Pointer:
-    return code.pointer(x) + plane * code.size(x.strides[0]) + index * code.size(x.strides[1])
+def _scan_rows(builder: CpuBuilder, scan: _Scan, x: View, y: View) -> None:
+    """At any size, only the first step or only the other two have work."""
+    lines, length = x.shape
+    cut: Size = lines * minimum(minimum(length // _LONG, _FEW_LINES // maximum(lines, 1)), 1)
+    # A block's product may overflow where the line's does not, and float16 would round twice.
+    if scan.operation == Accumulation.PRODUCT or x.dtype != scan.dtype:
+        cut = 0
+    if not same(cut, lines):
+        builder.write("cumulative", None, _rows, scan, x.sliced(0, 0, lines - cut), y)
+    if not same(cut, 0):
+        x, y = (z.sliced(0, 0, cut) for z in (x, y))
+        count, rest = length // _BLOCK, length % _BLOCK
+        whole = [z.sliced(1, rest * scan.reverse, length - rest) for z in (x, y)]
+        source, target = (z.split(1, count, _BLOCK) for z in whole)
+        totals = View.dense((cut, count), scan.dtype)
+        builder.write("cumulative_blocks", None, _rows, scan, source, target, totals)
+        rests = [z.sliced(1, 0 if scan.reverse else length - rest, rest) for z in (x, y)]
+        builder.write("cumulative_carry", None, _carry, scan, totals, target, rests)
 
 
-def _rows(code: Kernel, scan: _Scan, x: View, y: View) -> None:
-    lines, length = code.sizes(x.shape[:2])
-    units = code.units(ceil_divide(x.shape[0], _ROWS), x.shape[1] * scan.cycles + 10)
+def _at(code: Kernel, x: View, *place: Int) -> Pointer:
+    return code.pointer(x) + dot(place, code.sizes(x.strides[: len(place)]))
+
+
+def _rows(code: Kernel, scan: _Scan, x: View, y: View, totals: View | None = None) -> None:
+    """The lines run along the last axis."""
+    (*shape, length), lines = code.sizes(x.shape), code.size(product(x.shape[:-1]))
+    units = code.units(ceil_divide(product(x.shape[:-1]), _ROWS), x.shape[-1] * scan.cycles + 10)
+    shape = [larger(size, 1) for size in shape]
     for first in code.range(units[0] * _ROWS, units[1] * _ROWS, _ROWS):
         for together in code.branches(first + _ROWS <= lines):
             count = _ROWS if together else 1
             for line in [first] if together else code.range(first, lines):
-                sources, targets = (
-                    [_at(code, z, line + n, 0) for n in range(count)] for z in (x, y)
-                )
+                places = [unravel(line + n, shape) for n in range(count)]
+                sources, targets = ([_at(code, z, *place) for place in places] for z in (x, y))
                 total = Variable(scan.identity(code, count))
                 for at, size in scan.blocks(code, length, count):
                     tile = _transposed(code, [(p + at).load(Lanes(size, size)) for p in sources])
@@ -110,6 +140,32 @@ def _rows(code: Kernel, scan: _Scan, x: View, y: View) -> None:
                         tile[n] = scan.advance(total, tile[n])
                     for target, row in zip(targets, _transposed(code, tile), strict=True):
                         (target + at).store(row)
+                if totals:
+                    (code.pointer(totals) + line).store(total.value)
+
+
+def _carry(code: Kernel, scan: _Scan, totals: View, y: View, rests: Sequence[View]) -> None:
+    """Put the earlier blocks' total into each block, and scan the rest that follows the last."""
+    count, cycles = code.size(totals.shape[1]), _BLOCK * scan.cycles // 8
+    lines, (start, stop) = code.parallel(
+        cycles,
+        ParallelAxis(totals.shape[0], fetch_cycles=totals.shape[1] * scan.cycles),
+        ParallelAxis(totals.shape[1]),
+    )
+    for line in code.range(*lines):
+        carried = Variable(scan.identity(code, 1))
+        for n in code.range(stop):
+            block = count - 1 - n if scan.reverse else n
+            for _ in code.when(n >= start):
+                for at, lanes in code.vectors(_BLOCK):
+                    place = _at(code, y, line, block) + at
+                    place.store(scan.combine(carried.value, place.load(lanes)), lanes)
+            carried.value = scan.combine(carried.value, _at(code, totals, line, block).load())
+        for _ in code.when(code.integer(stop).equals(count)):
+            total, (source, target) = Variable(scan.identity(code, 1)), rests
+            for at, _ in scan.blocks(code, code.size(source.shape[1])):
+                own = scan.advance(total, (_at(code, source, line) + at).load())
+                (_at(code, target, line) + at).store(scan.combine(carried.value, own))
 
 
 def _transposed(code: Kernel, rows: Sequence[Value]) -> list[Value]:

@@ -7,15 +7,18 @@ tell the second step where each block's places go.
 import operator
 from collections.abc import Sequence
 
+from lamella import formula as f
 from lamella import layers
 from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.bitmasks import bitmask, set_bits
 from lamella.backends.cpu.codegen.function import Variable
 from lamella.backends.cpu.codegen.pointers import Pointer
 from lamella.backends.cpu.codegen.values import BOOL, F64, I64, Int, Lanes, Value, smaller
+from lamella.backends.cpu.complex_pairs import PARTS
 from lamella.backends.cpu.kernel import Kernel
-from lamella.backends.cpu.kernels.formula import arranged
+from lamella.backends.cpu.kernels.formula import arranged, assign
 from lamella.backends.cpu.kernels.registry import kernel_for
+from lamella.backends.generating.accesses import axes_of
 from lamella.backends.generating.views import BoundedView, View
 from lamella.sizes import ceil_divide, maximum, product
 
@@ -37,6 +40,15 @@ def nonzero(builder: CpuBuilder, layer: layers.NonZero, inputs: Sequence[View]) 
     builder.write("nonzero_count", None, _count, x, words, counts)
     builder.write("nonzero", None, _list, x, words, counts, places.room, places.extents)
     return [places]
+
+
+@kernel_for(layers.NonZero, lambda layer: layer.sources[0].described.dtype in PARTS, any_type=True)
+def nonzero_complex(
+    builder: CpuBuilder, layer: layers.NonZero, inputs: Sequence[View]
+) -> list[View]:
+    truths, axes = View.dense(inputs[0].shape, BOOL), axes_of(inputs[0].shape)
+    assign(builder, "formula", truths, axes, f.cast(inputs[0].tensor[axes], BOOL))
+    return nonzero(builder, layer, [truths])
 
 
 def _count(code: Kernel, x: View, words: View, counts: View) -> None:

@@ -17,6 +17,7 @@ from lamella.backends.cpu.codegen.values import I64, U8, Int, Lanes, Value, smal
 from lamella.backends.cpu.kernel import Kernel
 from lamella.backends.cpu.kernels.lines import as_bits, as_lines
 from lamella.backends.cpu.kernels.registry import kernel_for
+from lamella.backends.cpu.kernels.sample_sort import LEAST_PART, SampleSort
 from lamella.backends.cpu.kernels.sorting import (
     MOST_ITEMS,
     Items,
@@ -32,6 +33,7 @@ from lamella.layers.shape_inputs import replaced
 from lamella.sizes import Size, ceil_divide, hint, maximum, minimum, product, same
 
 _MOST_INSERTED = 8  # The largest k for insertion, whose time grows with k.
+_FEW_LINES = 16  # Threads share each line's sort, if there are fewer.
 _CHUNK = 1 << 15  # Longer lines are cut up, so that threads share them and keys stay in cache.
 
 
@@ -98,6 +100,15 @@ def _select(
         builder.write(name, None, _across, ranking, x, best)
         return outputs
 
+    if isinstance(k, int) and isinstance(length, int):
+        sorts_all = 3 * k >= 2 * length >= 4 * LEAST_PART
+    else:
+        sorts_all = same(k, length)
+    if sorts_all and hint(x.shape[0]) < _FEW_LINES:
+        sort = SampleSort.of(x.shape[0], length, key_type(x.dtype))
+        builder.write(name, None, _sorted, ranking, x.permuted((0, 1)), best, sort)
+        return outputs
+
     lines, chunks = x.shape[0], maximum(length // maximum(64 * k, _CHUNK), 1)
     longest, memory = ceil_divide(length, chunks), None
     if hint(lines * chunks) < builder.settings.threads and hint(longest) > 2 * _CHUNK:
@@ -110,6 +121,23 @@ def _select(
     values = values.sliced(0, 0, lines * minimum(chunks - 1, 1))  # Whole lines need no merging.
     builder.write(f"{name}_merge", None, _along, ranking, values, best, None, origins=places)
     return outputs
+
+
+def _sorted(code: Kernel, ranking: _Ranking, x: View, best: _Best, sort: SampleSort) -> None:
+    """For a k so large that selecting first would save little."""
+    assert best.values is not None
+    k, values = code.size(ranking.k), code.pointer(as_bits(best.values))
+    for share in sort.shares(code, x, ranking.key):
+        source = code.pointer(as_bits(x)) + share.line * code.size(x.strides[0])
+        wanted, first = smaller(share.size, k - share.first), share.line * k + share.first
+        for _ in code.when(wanted > 0):
+            for n, place in share.places():
+                share.sorter.items.put(n, share.key_at(place), place)
+            order = share.sorter.sort(share.size).places
+            for rank in code.range(wanted):
+                place = (order + rank).load().cast(I64)
+                (code.pointer(best.places) + first + rank).store(place)
+                (values + first + rank).store((source + place).load())
 
 
 def _along(

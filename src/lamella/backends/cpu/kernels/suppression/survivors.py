@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from lamella.backends.cpu.codegen.bitmasks import bitmask, set_bits
 from lamella.backends.cpu.codegen.function import Variable
 from lamella.backends.cpu.codegen.pointers import Pointer
-from lamella.backends.cpu.codegen.values import BOOL, F32, I64, Int, Lanes, Operand, Value
+from lamella.backends.cpu.codegen.values import BOOL, I64, Int, Lanes, Operand, Value
 from lamella.backends.cpu.kernel import Kernel
+from lamella.graph import DType
 from lamella.sizes import Size, minimum
 
 _FIRST_SIDE, _LAST_SIDE = 8, 64  # The hits among a row's cells are the bits of one word.
@@ -25,22 +26,22 @@ _LEAST_AREA = 2.0**-100  # Near underflow, rounding is coarser than that, so a b
 
 
 class Survivors:
-    """A box is its low corner, its high corner and, if `labelled`, a class.
+    """A box is its low corner, its high corner, its area and, if `labelled`, a class.
 
     Boxes of different classes do not suppress each other.
     """
 
-    def __init__(self, code: Kernel, most: Size, *, labelled: bool = False) -> None:
-        self.code, self._fields, lanes = code, 5 + labelled, code.target.lanes
+    def __init__(self, code: Kernel, most: Size, dtype: DType, *, labelled: bool = False) -> None:
+        self.code, self._dtype, self._fields, lanes = code, dtype, 5 + labelled, code.target.lanes
         self._lanes = Lanes(lanes, lanes)
-        self._boxes = code.scratch(most * self._fields)  # In their order, each with its area.
+        self._boxes = code.scratch(most * self._fields, dtype)  # In order, each with its area.
         # A cell is a linked list of chunks, each with a vector for each field.
         chunks = most // lanes + minimum(most // _BOXES_PER_CELL, _LAST_SIDE**2) + 1
-        self._chunks = code.scratch(chunks * self._fields * lanes)
+        self._chunks = code.scratch(chunks * self._fields * lanes, dtype)
         self._links = code.scratch(chunks, I64)
         self._newest = code.scratch(_LAST_SIDE**2, I64)  # Each cell's last chunk * lanes + lane.
         # [row, edge, column] for the cells. A last row has the bounds of the whole rows.
-        self._bounds = code.scratch((_LAST_SIDE + 1) * 4 * _LAST_SIDE)
+        self._bounds = code.scratch((_LAST_SIDE + 1) * 4 * _LAST_SIDE, dtype)
         self._count, self._side, self._chunk_count = (code.variable(0) for _ in range(3))
         self._origin, self._scale = ([self._float(0) for _ in range(2)] for _ in range(2))
 
@@ -58,26 +59,28 @@ class Survivors:
         self, corners: Sequence[Value], overlap: Value, label: Value | None = None
     ) -> Iterator[Value]:
         """Keep a box unless it overlaps a kept one by more. If so, yield its number among those."""
-        code, area = self.code, (corners[2] - corners[0]) * (corners[3] - corners[1])
-        box = [*corners, area, *([] if label is None else [label.cast(F32)])]
-        for _ in code.when(self._is_clear(box, overlap)):
-            number = self.count
-            for field, value in enumerate(box):
-                (self._boxes + (number * self._fields + field)).store(value)
-            self._count.value += 1
-            first, side = Variable(number), (2 * self._side.value).intrinsic("smax", _FIRST_SIDE)
-            for _ in code.when(
-                self.count.equals(side * side * _BOXES_PER_CELL) & (side <= _LAST_SIDE)
-            ):
-                self._clear(side)
-                self._fit()
-                first.value = 0
-            for kept in code.range(first.value, self.count):
-                self._insert(self._box(kept))
-            yield number
+        box = with_area(corners) + ([] if label is None else [label.cast(self._dtype)])
+        for _ in self.code.when(self.is_clear(box, overlap)):
+            yield self.add(box)
 
-    def _is_clear(self, box: Sequence[Value], overlap: Value) -> Value:
-        code, core = self.code, self._core(box)
+    def add(self, box: Sequence[Value]) -> Value:
+        """Keep a box, and return its number."""
+        code, number = self.code, self.count
+        for field, value in enumerate(box):
+            (self._boxes + (number * self._fields + field)).store(value)
+        self._count.value += 1
+        first, side = Variable(number), (2 * self._side.value).intrinsic("smax", _FIRST_SIDE)
+        for _ in code.when(self.count.equals(side * side * _BOXES_PER_CELL) & (side <= _LAST_SIDE)):
+            self._clear(side)
+            self._fit()
+            first.value = 0
+        for kept in code.range(first.value, self.count):
+            self._insert(self._box(kept))
+        return number
+
+    def is_clear(self, box: Sequence[Value], overlap: Value) -> Value:
+        """Whether a box overlaps no kept one by more than `overlap`."""
+        code, core = self.code, self.core(box)
         clear = Variable(code.constant(True, BOOL))
         for search in code.forever():
             search.unless(overlap < 1)
@@ -104,13 +107,13 @@ class Survivors:
         yield from set_bits(hits.value)
 
     def _insert(self, box: Sequence[Value]) -> None:
-        code, width, last = self.code, self._lanes.width, (self._side.value - 1).cast(F32)
+        code, width, last = self.code, self._lanes.width, (self._side.value - 1).cast(self._dtype)
         places = zip(_centre(box), self._origin, self._scale, strict=True)
         row, column = (
             _lesser(_greater((x - origin.value) * scale.value, 0), last).cast(I64)
             for x, origin, scale in places
         )
-        core = self._core(box)
+        core = self.core(box)
         for edges in (self._edges(row, column), self._edges(_LAST_SIDE, row)):
             for n, edge in enumerate(edges):
                 edge.store((_lesser if n < 2 else _greater)(core[n], edge.load()))
@@ -120,7 +123,9 @@ class Survivors:
             chunk = self._chunk_count.value
             (self._links + chunk).store(slot.value // width - 1)
             for field in self._fields_of(chunk):
-                field.store(code.constant(math.nan, F32, width))  # Such a box overlaps none.
+                field.store(
+                    code.constant(math.nan, self._dtype, width)
+                )  # Such a box overlaps none.
             slot.value, self._chunk_count.value = chunk * width, chunk + 1
         newest.store(slot.value)
         for field, value in zip(self._fields_of(slot.value // width), box, strict=True):
@@ -132,7 +137,7 @@ class Survivors:
         for row in code.range(side + 1):
             for at in code.range(0, side, width):
                 for n, edge in enumerate(self._edges((row < side).select(row, _LAST_SIDE), at)):
-                    edge.store(code.constant(math.inf if n < 2 else -math.inf, F32, width))
+                    edge.store(code.constant(math.inf if n < 2 else -math.inf, self._dtype, width))
         for row in code.range(side):
             for column in code.range(side):
                 (self._newest + (row * _LAST_SIDE + column)).store(code.integer(-1))
@@ -146,9 +151,9 @@ class Survivors:
                 low.value, high.value = _lesser(finite, low.value), _greater(finite, high.value)
         for origin, scale, low, high in zip(self._origin, self._scale, lows, highs, strict=True):
             origin.value = low.value
-            scale.value = self._side.value.cast(F32) / (high.value - low.value)
+            scale.value = self._side.value.cast(self._dtype) / (high.value - low.value)
 
-    def _core(self, box: Sequence[Value]) -> list[Value]:
+    def core(self, box: Sequence[Value]) -> list[Value]:
         trim = (box[4] < _LEAST_AREA).select(0, self._trim)
         cuts = [(box[2 + n] - box[n]) * trim for n in range(2)]
         return [box[0] + cuts[0], box[1] + cuts[1], box[2] - cuts[0], box[3] - cuts[1]]
@@ -165,7 +170,11 @@ class Survivors:
         return [start + n * _LAST_SIDE for n in range(4)]
 
     def _float(self, number: float) -> Variable:
-        return Variable(self.code.constant(number, F32))
+        return Variable(self.code.constant(number, self._dtype))
+
+
+def with_area(corners: Sequence[Value]) -> list[Value]:
+    return [*corners, (corners[2] - corners[0]) * (corners[3] - corners[1])]
 
 
 def _clashes(a: Sequence[Value], b: Sequence[Value], overlap: Value) -> Value:
