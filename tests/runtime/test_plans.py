@@ -30,6 +30,14 @@ def test_a_stream_of_image_sizes_needs_no_new_plan_or_kernel():
         (result,) = engine.run({x.name: image}).values()
         np.testing.assert_allclose(result, *evaluate(network, [image]), atol=1e-4)
     assert engine.statistics[:2] == (1, built)
+    assert living(plan.BoundPlan) == before
+
+
+def test_the_sizes_that_python_binds_are_bounded():
+    engine, before = lamella.compile(dense()[0], backends=["reference"]), living(plan.BoundPlan)
+    (spec,) = engine.inputs
+    for rows in range(2, 3 * plan._MOST_SIZES):
+        engine.run({spec.name: np.ones((rows, *spec.shape[1:]), np.float32)})
     assert living(plan.BoundPlan) - before == plan._MOST_SIZES
 
 

@@ -15,7 +15,7 @@ from lamella.backends.cpu.vm.layout import Field
 from lamella.backends.cpu.vm.values import Held
 from lamella.collector import collecting_seldom
 from lamella.errors import INTERNAL_ERRORS, InputError, ModelError, RunTimeoutError, as_last_resort
-from lamella.graph import Kind, Network, TensorSpec, conditions
+from lamella.graph import Kind, Network, TensorSpec
 from lamella.graph.metadata import Metadata
 from lamella.graph.overridable import with_inputs
 from lamella.limits import budget
@@ -25,12 +25,12 @@ from lamella.runtime.ahead import Compiled, plan_every_path, plan_first
 from lamella.runtime.aliases import Aliases
 from lamella.runtime.carrying import Carried, carry_state
 from lamella.runtime.devices import backend_for_devices, on_host
-from lamella.runtime.inputs import check_inputs, owned
+from lamella.runtime.inputs import check_conditions, check_inputs, owned
 from lamella.runtime.options import Options
 from lamella.runtime.pipeline import Pipeline
 from lamella.runtime.placement import Fallback
 from lamella.runtime.session import Session
-from lamella.runtime.shortcut import Shortcut, shortcut_for
+from lamella.runtime.shortcut import OpenShortcut, Shortcut, shortcut_for
 from lamella.runtime.stored import StoredEngine
 from lamella.stopping import Stop, holding
 
@@ -68,7 +68,7 @@ class Engine:
         stored: StoredEngine | None = None,
     ) -> None:
         self._compiled, self._options, self._stored = compiled, options, stored
-        self._shortcut: Shortcut | None = None  # For the latest run.
+        self._shortcut: Shortcut | OpenShortcut | None = None  # For the latest run.
         self._aliases = Aliases.of(compiled.metadata, compiled.inputs, compiled.outputs)
         self._overridable = frozenset(spec.name for spec in compiled.metadata.overridable)
         self._variants = LruCache[Engine](_MOST_VARIANTS)  # By the overridable inputs that are fed.
@@ -140,11 +140,7 @@ class Engine:
     def _checked(self, inputs: Mapping[str, Any]) -> list[Any]:
         specs = self._compiled.inputs
         values = check_inputs(specs, inputs)
-        if assumed := self._compiled.metadata.properties.get(conditions.PROPERTY):
-            given = zip(specs, values, strict=True)
-            conditions.check(
-                assumed, tuple((s.name, x.shape) for s, x in given if hasattr(x, "shape"))
-            )
+        check_conditions(self._compiled.metadata, specs, values)
         return values
 
     def session(self, carry: Mapping[str, str] | None = None) -> Session:
@@ -240,13 +236,13 @@ class Engine:
         return Engine(compiled, self._options)
 
     def _run(self, values: list[Any], times: list[StepTime] | None) -> list[Any]:
-        pipeline, plans, inputs, outputs, _, planned_ahead = self._compiled
+        pipeline, plans, inputs, *_, planned_ahead = self._compiled
         try:
             if not planned_ahead:
                 self._plan_ahead(values)
             if DeviceTensor not in map(type, values):
                 results = executor.run(pipeline, plans, values, times)
-                self._shortcut = shortcut_for(pipeline, plans, inputs, outputs, values)
+                self._shortcut = shortcut_for(self._compiled, values)
                 return results
             backend = backend_for_devices(inputs, values, pipeline.backends)
             results = executor.run(pipeline, plans, values, times, backend)

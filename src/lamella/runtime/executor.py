@@ -40,15 +40,25 @@ def run(
         bound = plans.bound.get(_key(plans, values))
         if bound is None:
             values, plan = _plan(pipeline, plans, values, device_backend)
-            if is_plain and plan.needs_steering and plans.runner is None:
+            if is_plain and (plan.needs_steering or plan.has_open_sizes) and plans.runner is None:
                 plans.runner = runner_for(pipeline, _plan_steps(pipeline, plan))
                 continue
-            with pipeline.for_a_run():
-                bound = pipeline.bind(plan, list(map(describe, values)))
-            plans.bound.put(_key(plans, values), bound)
+            bound = _bind(pipeline, plans, plan, values)
         plans.latest = bound
         values, plans = _run_plan(pipeline, bound, values, times, device_backend), bound.plan.rest
     return values
+
+
+def bound_plan(pipeline: Pipeline, plans: PlanCache, values: list[Any]) -> BoundPlan:
+    known = plans.bound.get(_key(plans, values))
+    return known or _bind(pipeline, plans, _plan(pipeline, plans, values, None)[1], values)
+
+
+def _bind(pipeline: Pipeline, plans: PlanCache, plan: Plan, values: list[Any]) -> BoundPlan:
+    with pipeline.for_a_run():
+        bound = pipeline.bind(plan, list(map(describe, values)))
+    plans.bound.put(_key(plans, values), bound)
+    return bound
 
 
 def steps(pipeline: Pipeline, plans: PlanCache) -> Iterator[Step]:

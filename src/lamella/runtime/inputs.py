@@ -11,7 +11,8 @@ import numpy as np
 from lamella.backends import DeviceTensor
 from lamella.errors import InputError
 from lamella.formula.operations import kind_of
-from lamella.graph import Array, DeclaredShape, DType, Kind, TensorSpec, element_type
+from lamella.graph import Array, DeclaredShape, DType, Kind, TensorSpec, conditions, element_type
+from lamella.graph.metadata import Metadata
 from lamella.runtime.devices import as_device_tensor, device_of
 
 
@@ -24,6 +25,13 @@ def check_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[
     if len(given) != len(specs) or any(spec.name not in given for spec in specs):
         _check_names(specs, given)
     return [_check(spec, given.get(spec.name)) for spec in specs]
+
+
+def check_conditions(metadata: Metadata, specs: Sequence[TensorSpec], values: list[Any]) -> None:
+    """Hold the inputs to what the model's exporter assumed of their sizes."""
+    if assumed := metadata.properties.get(conditions.PROPERTY):
+        given = zip(specs, values, strict=True)
+        conditions.check(assumed, tuple((s.name, x.shape) for s, x in given if hasattr(x, "shape")))
 
 
 def check_shape(spec: TensorSpec, shape: Sequence[int | str | None]) -> None:

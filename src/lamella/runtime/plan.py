@@ -108,6 +108,10 @@ class Plan:
     def needs_steering(self) -> bool:
         return self.rest is not None or any(x.backend is None for x in self.subgraphs)
 
+    @property
+    def has_open_sizes(self) -> bool:
+        return bool(self.resources.replay.lines)
+
 
 class Latest(Protocol):
     """What is known of the latest run of a network."""

@@ -1,16 +1,23 @@
 """Repeating a run with the least work in Python, which is most of a small model's time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lamella.backends import BoundProgram
 from lamella.backends.reference import ReferenceProgram
-from lamella.graph import Array, DType, TensorSpec
+from lamella.errors import INTERNAL_ERRORS
+from lamella.graph import Array, DType
 from lamella.layers import Gather, ZipMap
-from lamella.runtime.pipeline import Pipeline
-from lamella.runtime.plan import BoundPlan, PlanCache
+from lamella.runtime import executor
+from lamella.runtime.ahead import Compiled
+from lamella.runtime.inputs import check_conditions, check_shape
+from lamella.runtime.plan import BoundPlan, Runner
+
+_REPEATS_TO_BIND = 16  # By then the machine has cost about as much more as binding will.
+_SHORT_RUN = 5e-4  # Seconds. In a longer run, the machine's share is under 1%.
 
 # What a classifier leaves to Python: turning one array into maps, or into its labels' text.
 Labelling: TypeAlias = Callable[[Array], Any]
@@ -46,24 +53,68 @@ class Shortcut(NamedTuple):
         return named
 
 
-def shortcut_for(
-    pipeline: Pipeline,
-    plans: PlanCache,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    values: list[Any],
-) -> Shortcut | None:
+class OpenShortcut:
+    """A run on the virtual machine, for inputs of any sizes but of the types that passed before.
+
+    The machine takes some microseconds more than a bound program does. So where short runs stay at
+    one size, the program is bound to that.
+    """
+
+    def __init__(self, compiled: Compiled, runner: Runner, values: list[Array]) -> None:
+        self._compiled, self._runner = compiled, runner
+        self._forms = [(x.name, y.dtype) for x, y in zip(compiled.inputs, values, strict=True)]
+        self._names = [spec.name for spec in compiled.outputs]
+        self._shapes, self._repeats = [x.shape for x in values], 0
+        self._bound: Shortcut | None = None
+
+    def run(self, given: Mapping[str, Any]) -> dict[str, Any] | None:
+        if (bound := self._bound) and (outputs := bound.run(given)) is not None:
+            return outputs
+        self._bound, values, shapes = None, [], []
+        if type(given) is not dict or len(given) != len(self._forms):
+            return None
+        for name, dtype in self._forms:
+            x = given.get(name)
+            if type(x) is not np.ndarray or x.dtype is not dtype:
+                return None
+            values.append(x)
+            shapes.append(x.shape)
+        pipeline, plans, inputs, _, metadata, _ = self._compiled
+        if shapes != self._shapes:
+            for spec, shape in zip(inputs, shapes, strict=True):
+                check_shape(spec, shape)
+            check_conditions(metadata, inputs, values)
+            self._shapes, self._repeats = shapes, 0
+        self._repeats += 1
+        start = perf_counter()
+        try:
+            results = self._runner.run(pipeline, plans, values)
+        except (*INTERNAL_ERRORS, MemoryError, RecursionError):  # The full path explains it.
+            return None
+        if results is None:
+            return None
+        if self._repeats >= _REPEATS_TO_BIND and perf_counter() - start < _SHORT_RUN:
+            self._repeats = 0
+            if not (plans.wanted or plans.plans[0].needs_steering):
+                plans.latest = executor.bound_plan(pipeline, plans, values)
+                self._bound = _bound_shortcut(self._compiled, plans.latest, values)
+        return dict(zip(self._names, results, strict=True))
+
+
+def shortcut_for(compiled: Compiled, values: list[Any]) -> Shortcut | OpenShortcut | None:
     """For checked values that have just been run, if native code chooses the plan, or shapes do."""
+    plans = compiled.plans
     if any(type(x) is not np.ndarray for x in values) or plans.carried:
         return None
     if (runner := plans.runner) and runner.is_usable:
-        forms = [(spec.name, x.shape, x.dtype) for spec, x in zip(inputs, values, strict=True)]
-        every = [(spec.name, place, None) for place, spec in enumerate(outputs)]
-        return Shortcut(forms, lambda given, _: runner.run(pipeline, plans, given), every)
-    if plans.wanted:
-        return None
-    bound = plans.bound.get(tuple((x.shape, x.dtype) for x in values))
-    if bound is None or bound.plan.rest or len(bound.programs) not in (1, 2):
+        return OpenShortcut(compiled, runner, values)
+    bound = None if plans.wanted else plans.bound.get(tuple((x.shape, x.dtype) for x in values))
+    return bound and _bound_shortcut(compiled, bound, values)
+
+
+def _bound_shortcut(compiled: Compiled, bound: BoundPlan, values: list[Array]) -> Shortcut | None:
+    inputs, outputs = compiled.inputs, compiled.outputs
+    if bound.plan.rest or len(bound.programs) not in (1, 2):
         return None
     program, subgraph, results = bound.programs[0], bound.plan.subgraphs[0], bound.plan.results
     if not (isinstance(program, BoundProgram) and program.is_self_contained):

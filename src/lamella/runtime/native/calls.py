@@ -36,6 +36,7 @@ class Latest(NamedTuple):
     register: Register
     plans: list[Plan]
     counts_memory: bool  # One call of each machine does.
+    arena_bytes: dict[Plan, list[int]]  # As operands, for the plans that need no steering.
 
     @property
     def plan(self) -> Plan:
@@ -43,7 +44,9 @@ class Latest(NamedTuple):
 
     @property
     def activation_bytes(self) -> int:
-        used = self.registers[Special.ARENA_BYTES] + self.registers[Special.HEAP_BYTES]
+        held = [Register(Special.ARENA_BYTES), Register(Special.HEAP_BYTES)]
+        operands = self.arena_bytes.get(self.plan, held)
+        used = sum(self.registers[x] if isinstance(x, Register) else x for x in operands)
         return used if self.counts_memory else 0
 
 
@@ -84,7 +87,7 @@ class Linked(Machine):
     ) -> None:
         """Emit a run of a network. Inputs that no linked plan serves lead to a request for one."""
         entry, after = self.register(), self.register()
-        latest = Latest(self.registers, self.register(), [], not self.calls)
+        latest = Latest(self.registers, self.register(), [], not self.calls, {})
         self.calls.append(Call(weakref.ref(plans), arguments, results, scope, entry, after, latest))
         again = self.here()
         self.jump(entry)
@@ -171,7 +174,7 @@ class Linked(Machine):
 
 
 def _provide_array(tensor: Register, dtype: DType, shape: Sequence[int], vm: Linked) -> None:
-    vm.provide(tensor, np.empty([vm.value_of(size) for size in shape], dtype))
+    vm.provide(tensor, np.empty(tuple(map(vm.value_of, shape)), dtype))
 
 
 def _raise_failure(program: CpuProgram, step: Register, vm: Linked) -> None:

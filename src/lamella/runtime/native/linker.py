@@ -48,6 +48,8 @@ def link(vm: Linked, call: Call, plan: Plan) -> None:
     vm.here(ready)
     vm.emit(op.move, call.latest.register, len(call.latest.plans))
     call.latest.plans.append(plan)
+    if call is vm.calls[0] and not (call.scope.within or plan.needs_steering):
+        call.latest.arena_bytes[plan] = [table.arena_bytes for table in tables.values()]
     values = dict(enumerate(call.arguments))
     values |= {number: vm.lend(value) for number, value in constants.fixed.items()}
     for number, (count, shape, dtype) in constants.forms.items():

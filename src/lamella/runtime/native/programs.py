@@ -31,7 +31,7 @@ class BoundTable:
             else:
                 vm.emit(op.move, Register(self._table + word), next(operands))
         offsets = list(operands)
-        self._arena_bytes = vm.arena_bytes(total_bytes, offsets[0])
+        self.arena_bytes = vm.arena_bytes(total_bytes, offsets[0])
         for word, operand in enumerate(offsets, self._offsets):
             if isinstance(operand, Register):
                 vm.emit(op.move, Register(word), operand)
@@ -55,7 +55,7 @@ class BoundTable:
         bounded = [(outputs[place], *program.output_forms[place]) for place in program.bounded]
         for tensor, _, _ in bounded:  # Kernels store the sizes that data decides in the header.
             vm.emit(op.multiply_add, next(edges), Field.SIZES, 8, tensor)
-        vm.emit(op.lay_out, addresses, self._offsets, program.arena_count, self._arena_bytes)
+        vm.emit(op.lay_out, addresses, self._offsets, program.arena_count, self.arena_bytes)
         vm.blame(scope, program, done)
         vm.emit(op.walk, addresses, self._table, len(program.steps), vm.threads, done)
         for tensor, dtype, rank in bounded:

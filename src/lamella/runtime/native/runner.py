@@ -6,10 +6,11 @@ from typing import Any
 
 from lamella import limits, stopping
 from lamella.backends.cpu.vm import instructions as op
+from lamella.backends.cpu.vm.assembler import Register
 from lamella.backends.cpu.vm.layout import Pause, Special
 from lamella.backends.cpu.vm.values import NotNativeError, read
 from lamella.errors import InputError, ModelError
-from lamella.graph import TensorDescription
+from lamella.graph import Array, TensorDescription
 from lamella.graph.evaluate import blamed_on
 from lamella.runtime.native.calls import Call, Linked, Scope
 from lamella.runtime.native.linker import link
@@ -107,6 +108,11 @@ class _Running(Linked):
         self._note_latest()
         return results
 
+    def provide(self, register: Register, output: Array) -> None:
+        super().provide(register, output)  # Its pages are not touched yet.
+        held = self.registers[Special.ARENA_BYTES] + self.registers[Special.HEAP_BYTES]
+        self._check_memory(held)
+
     def _result(self, address: int) -> Any:
         if address not in self.returnable:
             return read(address)
@@ -123,10 +129,7 @@ class _Running(Linked):
     def _attend(self, pipeline: Pipeline, pause: int) -> None:
         """Do what the machine has paused for."""
         if pause in (Pause.HEAP, Pause.ARENA):
-            try:
-                return self.grow(pause, self._check_memory)
-            except (InputError, ModelError):  # The executor holds less, and says what is too much.
-                raise NotNativeError from None
+            return self.grow(pause, self._check_memory)
         if pause == Pause.CLOCK:
             return stopping.check()
         handlers = self.requests if pause == Pause.REQUEST else self.failures
@@ -141,7 +144,11 @@ class _Running(Linked):
         return None
 
     def _check_memory(self, working_bytes: int) -> None:
-        check_memory(self._weight_bytes + working_bytes, self.budget)
+        outputs = sum(self.lent[address].value.nbytes for address in self.returnable)
+        try:
+            check_memory(self._weight_bytes + working_bytes + outputs, self.budget)
+        except (InputError, ModelError):  # The executor holds less, and says what is too much.
+            raise NotNativeError from None
 
     def _link(self, pipeline: Pipeline, call: Call) -> None:
         plans, inputs = call.plans(), list(map(TensorDescription.of, self.view(call.arguments)))
