@@ -5,6 +5,7 @@ import lamella
 from lamella import Network, TensorDescription, layers
 from lamella.graph import Constant, SizeConstant, evaluate
 from lamella.graph.specialise import specialise
+from lamella.optimizer import transposed_convolution
 from lamella.optimizer.decompose import decompose
 from lamella.sizes import Replay, Trace
 from tests.support.layers import assert_same
@@ -17,23 +18,23 @@ def network_of(layer, *constants):
     return network
 
 
-def traced(network, shape):
+def traced(network, shape, in_place=False):
     """The decomposed network, with the batch and the spatial sizes open."""
     trace, layout = Trace(), network.outputs[0].sources[0].layer.layout
     batch, channels, spatial = layout.separate(shape)
     shape = layout.arrange(trace.variable(batch), channels, [*map(trace.variable, spatial)])
     plan = specialise(network, [TensorDescription(shape, np.dtype(np.float32))]).network
     guards = list(trace.guards.values())
-    decompose(plan)
+    decompose(plan, joins_in_place=in_place)
     assert not any(
         isinstance(x, layers.TransposedConvolution | layers.GroupNormalization) for x in plan
     )
     return plan, Replay([], guards), Replay([], trace.guards.values())
 
 
-def check(network, planned, *shapes):
+def check(network, planned, *shapes, in_place=False):
     """A plan made at one shape is right at the others, if the whole layer's plan would be."""
-    plan, old_guards, guards = traced(network, planned)
+    plan, old_guards, guards = traced(network, planned, in_place)
     for shape in (planned, *shapes):
         batch, _, spatial = network.outputs[0].sources[0].layer.layout.separate(shape)
         variables = [batch, *spatial]
@@ -50,10 +51,12 @@ def check(network, planned, *shapes):
         assert_same(evaluate(bound, [x])[0], evaluate(network, [x])[0], 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_transposed_convolutions(seed):
-    random = np.random.default_rng(seed)
+@pytest.mark.parametrize("seed", range(100))
+def test_transposed_convolutions(seed, monkeypatch):
+    random, in_place = np.random.default_rng(seed), seed >= 55
     rank, groups, depth, filters = random.integers(1, 4, 4).tolist()
+    groups = 1 if in_place else groups
+    monkeypatch.setattr(transposed_convolution, "_LEAST_FILTERS", 1)
 
     def each(low, high):
         return tuple(random.integers(low, high + 1, rank).tolist())
@@ -72,7 +75,18 @@ def test_transposed_convolutions(seed):
     bias = [normal(groups * filters)] * (seed % 3 > 0)
     network = network_of(layer, normal(groups * depth, filters, *each(1, 4)), *bias)
     sizes = ((1, each(7, 8)), (2, each(1, 6)), (0, each(3, 6)), (1, each(8, 9)))
-    check(network, *(layer.layout.arrange(n, groups * depth, spatial) for n, spatial in sizes))
+    shapes = (layer.layout.arrange(n, groups * depth, spatial) for n, spatial in sizes)
+    check(network, *shapes, in_place=in_place)
+
+
+@pytest.mark.parametrize(("window", "convolutions"), [(2, 2), (3, 4)])
+def test_the_cpu_interleaves_phases_with_no_copy(window, convolutions):
+    layer = layers.TransposedConvolution(stride=(2, 2), output_padding=(window - 2,) * 2)
+    network, x = network_of(layer, normal(16, 32, window, window)), normal(2, 16, 9, 11)
+    engine = lamella.compile(network, backends=["cpu"])
+    assert_same(engine.run({"x": x})["y"], evaluate(network, [x])[0], 1e-4)
+    kernels = [step.kernel.split(".")[0] for step in engine.steps]
+    assert kernels == ["copy", *["convolution"] * convolutions, "copy"]  # For the edges' layout.
 
 
 def test_a_window_as_large_as_the_stride_wastes_nothing():

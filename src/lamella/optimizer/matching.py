@@ -6,7 +6,7 @@ import numpy as np
 
 from lamella.graph import Array, Kind, Layer, OutputSlot, Shape, constant_value
 from lamella.graph.rewriter import Edit
-from lamella.layers import Elementwise
+from lamella.layers import Elementwise, Layout, Reshape
 from lamella.optimizer.rewrite import expect
 from lamella.sizes import Size, same
 
@@ -90,6 +90,16 @@ def frozen(array: Array) -> Array:
     array = np.asarray(array)
     array.flags.writeable = False
     return array
+
+
+def reshape(edit: Edit, x: OutputSlot, shape: Sequence[Size]) -> OutputSlot:
+    return edit.add(Reshape(allow_zero=True), x, edit.sizes(shape))
+
+
+def split_channels(edit: Edit, x: OutputSlot, layout: Layout, parts: Sequence[Size]) -> OutputSlot:
+    shape = x.described.shape
+    axis = layout.separate(range(len(shape)))[1]
+    return reshape(edit, x, [*shape[:axis], *parts, *shape[axis + 1 :]])
 
 
 def finish(edit: Edit, old: OutputSlot, new: OutputSlot) -> bool:

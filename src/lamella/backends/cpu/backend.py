@@ -25,6 +25,7 @@ class Cpu(GeneratingBackend):
     name = "cpu"
     memory = Memory.HOST
     multiplies_integers = True
+    _joins_in_place = True
     _scheduled = (*GeneratingBackend._scheduled, *PRODUCTS, layers.Recurrent)
 
     def __init__(self, target: Target | None = None) -> None:

@@ -11,7 +11,7 @@ from lamella.backends.cpu.complex_pairs import PARTS
 from lamella.backends.cpu.kernels.attention import attend
 from lamella.backends.cpu.kernels.attention.rewrites import adapt_attention
 from lamella.backends.cpu.kernels.cache_update import write_entries
-from lamella.backends.cpu.kernels.convolution import convolve
+from lamella.backends.cpu.kernels.convolution import FEW_CHANNELS, convolve
 from lamella.backends.cpu.kernels.extremes import is_one_of_both, row_extremes
 from lamella.backends.cpu.kernels.formula import arranged, assign
 from lamella.backends.cpu.kernels.gemm.blocks import multiply_blocks
@@ -30,14 +30,12 @@ from lamella.backends.generating.scatter import scatter
 from lamella.backends.generating.views import View
 from lamella.formula.expression import Axis, Expression
 from lamella.graph import Constant, Layer, Network, OutputSlot
-from lamella.sizes import product
+from lamella.sizes import hint, product
 
 _LEAST_TABLE = 1 << 14  # Elements. A smaller table of embeddings is not worth storing as fp16.
 
 
 class CpuLowering(Lowering[CpuBuilder]):
-    joins_in_place = True
-
     def __init__(self, builder: CpuBuilder, network: Network) -> None:
         super().__init__(builder, network)
         adapt_attention(network)
@@ -46,6 +44,7 @@ class CpuLowering(Lowering[CpuBuilder]):
             [x.sources[0] for x in network.outputs],
         )
         self._extremes: dict[OutputSlot, dict[str, View]] = {}
+        self._images: dict[tuple[OutputSlot, int], View] = {}  # By the axis of their channels.
         self.least_channels, precision = builder.target.lanes, builder.settings.precision
         if precision == Precision.FP16:
             self.narrow_type = F16
@@ -90,7 +89,8 @@ class CpuLowering(Lowering[CpuBuilder]):
         if isinstance(layer, layers.Convolution | layers.MatMul) and _is_short_integer(inputs[0]):
             inputs = [arranged(self.builder, x, x.order, I32) for x in inputs]
         if isinstance(layer, layers.Convolution | layers.QuantizedConvolution):
-            return convolve(self.builder, layer, inputs, epilogue)
+            x = self._shared_image(layer, inputs[0])
+            return convolve(self.builder, layer, [x, *inputs[1:]], epilogue)
         if isinstance(layer, layers.Pooling):
             return pool(self.builder, layer, inputs, epilogue)
         if isinstance(layer, layers.Softmax):
@@ -98,6 +98,18 @@ class CpuLowering(Lowering[CpuBuilder]):
         if isinstance(layer, layers.BlockMatMul):
             return multiply_blocks(self.builder, layer, inputs, epilogue)
         return multiply(self.builder, inputs, epilogue)
+
+    def _shared_image(
+        self, layer: layers.Convolution | layers.QuantizedConvolution, x: View
+    ) -> View:
+        """Convolutions that need one image with its channels last share the copy."""
+        order = layer.channels_last(x.rank)
+        key, channels = (layer.sources[0], order[-1]), hint(x.shape[order[-1]])
+        if layer.groups != 1 or channels < FEW_CHANNELS or x.is_contiguous(key[1]):
+            return x
+        if key not in self._images:
+            self._images[key] = self.arranged(x, order)
+        return self._images[key]
 
     def opaque(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
         if generator := generator_for(layer):

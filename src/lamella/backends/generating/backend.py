@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # An engine from the cache lowers nothing.
 class GeneratingBackend(Backend):
     """It renders any formula whose types and operations it has, and hand-schedules a few layers."""
 
+    _joins_in_place = False  # Whether kernels can store into a part of a Concat's output.
     _scheduled: ClassVar[tuple[type[Layer], ...]] = (
         layers.Attention,
         layers.Convolution,
@@ -35,10 +36,10 @@ class GeneratingBackend(Backend):
 
     def prepare(self, network: Network, settings: Settings, progress: Progress) -> Program:
         progress("writing kernels", 0, 1)
-        decompose(network)
+        decompose(network, joins_in_place=self._joins_in_place)
         lowering = self.lowering(network, settings)
         with closing(lowering.builder):
-            return lowering.lower(progress)
+            return lowering.lower(progress, joins_in_place=self._joins_in_place)
 
     def unsupported(self, layer: Layer) -> str | None:
         scheduled = self._schedules(layer)

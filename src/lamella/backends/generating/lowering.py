@@ -38,7 +38,6 @@ Builder = TypeVar("Builder", bound=ProgramBuilder[Any])
 class Lowering(ABC, Generic[Builder]):
     """Walks a network group by group. A back end's subclass chooses each kernel's generator."""
 
-    joins_in_place = False  # Whether kernels can store into a part of a Concat's output.
     least_channels = 1  # From this many up, windows read fastest with their channels last.
     narrow_type: DType | None = None  # The 16-bit float that the user's precision allows.
 
@@ -47,10 +46,12 @@ class Lowering(ABC, Generic[Builder]):
         self._views: dict[OutputSlot, View] = {}
         self._joined: dict[Layer, tuple[View, list[View]]] = {}  # Each Concat's whole and parts.
         self._deferred: dict[OutputSlot, Group] = {}
+        self._joins_in_place = False
         self._angles: set[OutputSlot] = set()
         self._narrow: dict[OutputSlot, DType] = {}
 
-    def lower(self, progress: Progress) -> Program:
+    def lower(self, progress: Progress, *, joins_in_place: bool = False) -> Program:
+        self._joins_in_place = joins_in_place
         builder, network, fusion = self.builder, self.network, self.builder.settings.fusion
         results = [output.sources[0] for output in network.outputs]
         if self.narrow_type is not None:
@@ -199,7 +200,7 @@ class Lowering(ABC, Generic[Builder]):
     def _place(self, slot: OutputSlot, order: Sequence[int]) -> View | None:
         """A tensor's part of a Concat that reads it, so that it is written there at once."""
         reader = next((x for x in slot.readers if isinstance(x.layer, layers.Concat)), None)
-        if reader is None or not self.joins_in_place:
+        if reader is None or not self._joins_in_place:
             return None
         concat, joined = reader.layer, reader.layer.outputs[0]
         assert isinstance(concat, layers.Concat)

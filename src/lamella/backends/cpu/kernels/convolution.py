@@ -32,7 +32,7 @@ from lamella.layers.window import WindowAxis
 from lamella.sizes import hint, maximum, product, same
 
 _MOST_SKIPPING_DENSITY = 0.75  # Above this, few tiles have a tap that is padding in all their rows.
-_FEW_CHANNELS = 8  # Below this, a tap has too few products to pay for finding or packing it.
+FEW_CHANNELS = 8  # Below this, a tap has too few products to pay for finding or packing it.
 _MOST_EXACT_TAPS = 512  # Sums of more products of bytes might not fit the 24 bits of a float32.
 
 
@@ -54,9 +54,9 @@ def convolve(
     pixels = x.shape[0] * product(axis.output for axis in axes)
     shape = pixels, filters // groups, channels * product(window)
     # An image of few channels is copied, after which the taps of a line are neighbours.
-    in_lines = channels < _FEW_CHANNELS and groups == axes[-1].dilation == 1
+    in_lines = channels < FEW_CHANNELS and groups == axes[-1].dilation == 1
     request = request_for(builder, zero, weights, channels * window[-1] ** in_lines, shape)
-    is_short = channels * groups < _FEW_CHANNELS and hint(request.contiguous_k) < _FEW_CHANNELS
+    is_short = channels * groups < FEW_CHANNELS and hint(request.contiguous_k) < FEW_CHANNELS
     if is_short and request.precision == Precision.BF16:
         request = request._replace(precision=Precision.FP32)
 
@@ -116,7 +116,7 @@ def _direct(
 ) -> Gemm:
     """`x` has its channels last, and `weights` is [groups, filters, channels, *window]."""
     padded = not all(same(axis.pre, 0) and not _overhangs(axis) for axis in axes)
-    if int(x.shape[-1]) >= _FEW_CHANNELS:
+    if int(x.shape[-1]) >= FEW_CHANNELS:
         x = contiguous(builder, x)
     elif padded or x.dtype != F32 or microkernel.k_step > 1:
         x, padded = _pad(builder, microkernel, x, zero, axes), False
