@@ -17,6 +17,7 @@ from lamella.backends.cpu.target import Target
 from lamella.backends.cpu.threads import read_clock
 from lamella.backends.cpu.vm.layout import (
     ABSENT,
+    IMMORTAL,
     RANK_MASK,
     SEQUENCE,
     SEQUENCE_HEADER_BYTES,
@@ -357,19 +358,25 @@ def cut(
     length: Pointer,
     dropped: Pointer,
 ) -> None:
-    """A copy of a range along one axis. If `dropped` is 1, the result lacks that axis."""
+    """A range along one axis. If `dropped` is 1, the result lacks that axis.
+
+    It is a copy, unless it is one stretch of a tensor that outlives the run and is never written.
+    """
     x, axis, gone = Object(tensor.load()), along.load(), dropped.load()
     size = x[Field.BYTES] // x.size(axis).intrinsic("smax", 1) * length.load()
-    piece = vm.heap.allocate(x[Field.FORM] - gone, size)
+    rows, is_lasting = x.rows(axis), x[Field.REFERENCES] > IMMORTAL // 2
+    is_view = is_lasting & x[Field.ROOM].equals(0) & rows.equals(1)
+    piece = vm.heap.allocate(x[Field.FORM] - gone, is_view.select(0, size))
     for other in vm.range(piece.rank):
         own = x.size(other + (axis <= other).select(gone, 0))
         piece[other + Field.SIZES] = (axis.equals(other) & gone.equals(0)).select(
             length.load(), own
         )
     for _ in vm.when(size > 0):
-        rows = x.rows(axis)
         stride, width = x[Field.BYTES] // rows, size // rows
-        target, source = piece.data(), x.data() + stride // x.size(axis) * start.load()
-        for row in vm.range(rows):
+        first = x[Field.DATA] + stride // x.size(axis) * start.load()
+        target, source = piece.data(), pointer_at(first, I8)
+        for row in vm.range(is_view.select(0, rows)):
             copy_bytes(target + row * width, source + row * stride, width)
+        piece[Field.DATA], piece[Field.BYTES] = is_view.select(first, piece[Field.DATA]), size
     result.store(piece.address)
