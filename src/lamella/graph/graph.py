@@ -6,6 +6,7 @@ Shape inference and the graph edits are written against this class, and `Network
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Self, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
@@ -255,6 +256,10 @@ class Graph(Owner):
             if source is not None:
                 slot.connect(source)
         return layer
+
+    def _added_since(self, id: int) -> Iterator[Layer]:
+        """The layers with this id or a later one, the newest first."""
+        return takewhile(lambda layer: layer.id >= id, reversed(self._layers))
 
     def _edited(self) -> None:
         self._order = self._priorities = None

@@ -27,6 +27,7 @@ from lamella.optimizer.quantized import (
     recognise_dequantize,
     use_integer_product,
 )
+from lamella.optimizer.repeats import roles_in
 from lamella.optimizer.reshapes import merge_reshapes, unflatten_rows
 from lamella.optimizer.rewrite import Rewrite, Rewriter
 from lamella.optimizer.rotary import rotate_halves
@@ -50,11 +51,11 @@ def optimize(network: Network, *, fusion: bool = True) -> None:
     and the rewrites that need shapes then do nothing. No rewrite records a guard on a size. Bodies
     of control flow are left as they are, and layers pinned to different back ends stay apart.
     """
-    rewriter = Rewriter(network)
     network.remove_unused()
     if not fusion:
         detach_all(network)
     with with_barriers(network):
+        rewriter = Rewriter(network, roles_in(network))
         _simplify(rewriter)
         rewriter.sweep(complete_atan2)
         if fusion:

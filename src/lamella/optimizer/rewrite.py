@@ -1,9 +1,8 @@
 """What a rewrite is, and the sweep that applies rewrites to a network."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +27,9 @@ class Rewrite(NamedTuple):
 
     function: Callable[[Any], bool]
     anchors: tuple[type[Layer], ...]
+
+
+_Outcomes: TypeAlias = dict[Rewrite, bool]  # Those that met their pattern, and whether they acted.
 
 
 def rewrite(*anchors: type[Layer]) -> Callable[[Callable[[Any], bool]], Rewrite]:
@@ -57,26 +59,56 @@ def expecting_valid() -> Iterator[None]:
 class Rewriter:
     """Applies rewrites to one network, and numbers them so that a bad one can be found."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, roles: Mapping[Layer, int] | None = None) -> None:
         self.network = network
         self.applied = 0
+        self._roles = dict(roles or {})  # In identical blocks: see `repeats.py`.
         self._verbose = debug.enabled(_LEVEL)
 
     @np.errstate(all="ignore")  # Rewrites test their results for overflow and NaN themselves.
     def sweep(self, *rewrites: Rewrite) -> None:
-        """Visit each layer once, after those that it reads. New layers wait for the next sweep."""
+        """Visit each layer once, after those that it reads. New layers wait for the next sweep.
+
+        Only the first layer of a role is searched. The others repeat the rewrites that met their
+        pattern there, each on its own weights.
+        """
         kinds = tuple({kind for each in rewrites for kind in each.anchors})
-        layers = [layer for layer in self.network.ordered() if isinstance(layer, kinds)]
-        for layer, (function, anchors) in itertools.product(layers, rewrites):
-            if isinstance(layer, anchors) and layer.network is self.network:
-                stopping.check()
-                if layer.redefines and Layer not in anchors:
-                    continue
-                try:
-                    if function(layer):
-                        self.record(function.__name__, layer)
-                except Declined as reason:
-                    debug.log(_LEVEL, f"  {function.__name__} declined {layer.label}: {reason}")
+        if not any(isinstance(layer, kinds) for layer in self.network):
+            return  # Ordering the layers would take longer than most sweeps do.
+        found: dict[int, _Outcomes] = {}
+        for layer in [layer for layer in self.network.ordered() if isinstance(layer, kinds)]:
+            if layer.network is not self.network:
+                continue
+            role = self._roles.get(layer)
+            if role is None:
+                self._apply(rewrites, layer)
+            elif (known := found.get(role)) is None:
+                found[role] = self._apply(rewrites, layer)
+            elif known and self._apply(known, layer) != known:
+                self._roles.clear()  # Their weights have set the blocks apart.
+                self._apply((each for each in rewrites if each not in known), layer)
+
+    def _apply(self, rewrites: Iterable[Rewrite], layer: Layer) -> _Outcomes:
+        outcomes: _Outcomes = {}
+        for each in rewrites:
+            function, anchors = each
+            if not isinstance(layer, anchors) or layer.network is not self.network:
+                continue
+            stopping.check()
+            if layer.redefines and Layer not in anchors:
+                continue
+            mark = self.network._next_id
+            try:
+                if function(layer):
+                    outcomes[each] = True
+                    self.record(function.__name__, layer)
+                    if (role := self._roles.get(layer)) is not None:
+                        added = enumerate(self.network._added_since(mark))
+                        self._roles |= {new: hash((role, each, number)) for number, new in added}
+            except Declined as reason:
+                outcomes[each] = False
+                debug.log(_LEVEL, f"  {function.__name__} declined {layer.label}: {reason}")
+        return outcomes
 
     def record(self, name: str, layer: Layer) -> None:
         self.applied += 1
