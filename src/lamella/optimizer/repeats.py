@@ -6,6 +6,7 @@ bounds: two layers are alike if so are all within `_REACH` of them, in the netwo
 
 from array import array
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def _kind(layer: Layer) -> Hashable:
         value = layer.value
         is_setting = value.size == 1 or (value.size <= _REACH and value.dtype.kind in "iub")
         return value.dtype, value.shape, is_setting and value.tobytes()
-    kind = [type(layer), layer.backend, *map(_setting, vars(layer).values())]
+    kind: list[Any] = [type(layer), layer.backend, *map(_setting, vars(layer).values())]
     for slot in layer.outputs:
         kind.append(slot.reader_count)
         if x := slot.description:
@@ -63,5 +64,5 @@ def _kind(layer: Layer) -> Hashable:
 
 def _setting(value: object) -> Hashable:
     if isinstance(value, np.ndarray):
-        return value.shape
+        return tuple(value.shape)
     return value if isinstance(value, int | float | str | None) else repr(value)
