@@ -1,9 +1,11 @@
 """Decoder blocks as exporters write them: what a session makes of each, against onnxruntime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
+import lamella
 from lamella.graph import TensorDescription
 from lamella.runtime.compiler import compile_for_sessions
 from tests.support.agreement import assert_same, parse
@@ -22,7 +24,7 @@ def block(inputs, body, constants="", dtype="float", size=SIZE):
     return parse(f"m ({inputs}, {caches}) => ({outputs}) {constants} {{ {body} }}")
 
 
-def grouped(dtype="float", window=-1):
+def grouped(dtype="float", window=-1, sinks=False):
     """As onnxruntime-genai's builder writes it, which leaves the caches' head size open."""
     inputs = f"{dtype}[B, N, 160] x, int64[B, T] mask, {dtype}[700, 8] cos, {dtype}[700, 8] sin"
     body = f"""
@@ -33,8 +35,9 @@ def grouped(dtype="float", window=-1):
       total = Cast <to = 6> (width)
       y, NOW.key", NOW.value" = com.microsoft.GroupQueryAttention
         <num_heads = 6, kv_num_heads = 2, do_rotary = 1, local_window_size = {window}>
-        (x, "", "", PAST.key", PAST.value", lengths, total, cos, sin)"""
-    return block(inputs, body, "<int64[1] one = {1}>", dtype, "D")
+        (x, "", "", PAST.key", PAST.value", lengths, total, cos, sin{', "", "", sinks' * sinks})"""
+    constants = "<int64[1] one = {1}" + ", float[6] sinks = {0, 1, -2, 3, 5, 9}" * sinks + ">"
+    return block(inputs, body, constants, dtype, "D")
 
 
 def spelled(attention):
@@ -129,10 +132,11 @@ def activation_bytes(session, past, count):
         (grouped(), 2e-5, 16),
         (grouped(window=40), 2e-5, 18),
         (grouped("float16"), 1e-2, 19),
+        (grouped(sinks=True), 2e-5, 16),
         (spelled(PRODUCTS), 2e-5, 7),
         (spelled(MULTI_HEAD), 2e-5, 7),
     ],
-    ids=["grouped", "window", "float16", "products", "multi-head"],
+    ids=["grouped", "window", "float16", "sinks", "products", "multi-head"],
 )
 def test_a_block_reads_its_cache_where_it_lies(model, tolerance, most_steps):
     session = compile_for_sessions(model, backends=["cpu"], threads=2).session()
@@ -153,6 +157,49 @@ def test_a_block_reads_its_cache_where_it_lies(model, tolerance, most_steps):
     # A token copies no cache, and a prompt makes no mask of every query and key.
     assert activation_bytes(session, 10**5, 1) < 10**5 * KEY_HEADS * SIZE
     assert activation_bytes(session, 0, 10**4) < 10**8 // 2
+
+
+@pytest.mark.parametrize(
+    "model",
+    [grouped(window=40, sinks=True), pytest.param(grouped("float16"), marks=pytest.mark.slow)],
+    ids=["float32", "float16"],
+)
+def test_a_saved_block_runs_the_same_steps(model, tmp_path):
+    saved = tmp_path / "saved.onnx"
+    for _ in range(2):
+        lamella.save(lamella.load(saved if saved.exists() else model), saved)
+    first, second = (compile_for_sessions(x, threads=2).session() for x in (model, saved))
+    peer, state = onnxruntime.InferenceSession(saved), {}
+    for past, count in ((0, 30), (30, 1), (31, 1)):
+        inputs, state = inputs_for(first, past, count), first.state
+        y = first.run(inputs)["y"]
+        np.testing.assert_array_equal(second.run(inputs)["y"], y)
+    assert_same(peer.run(["y"], inputs | state)[0], y, 1e-2 if y.itemsize == 2 else 2e-5)
+    assert [x.kernel for x in second.steps] == [x.kernel for x in first.steps]
+    assert len(second._engine._compiled.plans.latest.plan.subgraphs[0].program.in_place) == 2
+
+
+@pytest.mark.parametrize("edit", ["operator", "constant", "output", "mark"])
+def test_a_saved_attention_that_was_edited_is_read_as_it_is(edit, tmp_path):
+    network = lamella.Network()
+    x = network.add_input("x", (1, 2, 3, 4))
+    network.add_output("y", network.add(lamella.layers.Attention(0.25), x, x, x))
+    lamella.save(network, tmp_path / "saved.onnx")
+    model, feed = onnx.load(tmp_path / "saved.onnx"), {"x": RANDOM.random((1, 2, 3, 4), np.float32)}
+    assert "Attention" in {layer.type for layer in lamella.load(model.SerializeToString())}
+    (scaling,) = (node for node in model.graph.node if node.op_type == "Mul")
+    if edit == "operator":
+        scaling.op_type = "Div"
+    elif edit == "constant":
+        (scale,) = model.graph.initializer
+        scale.raw_data = np.float32(3).tobytes()
+    elif edit == "output":
+        model.graph.output.add(name=scaling.output[0])
+    else:
+        model.graph.node[-1].doc_string = model.graph.node[-1].doc_string.replace("0.25", "9")
+    content = model.SerializeToString()
+    found = lamella.compile(content, backends=["reference"]).run(feed)
+    assert_same([*found.values()], onnxruntime.InferenceSession(content).run(None, feed), 1e-5)
 
 
 def test_keys_and_values_in_one_cache_grow_in_place():

@@ -219,6 +219,27 @@ def test_an_update_of_a_slice_writes_only_that(form):
     assert len(program.in_place) == 1
 
 
+def test_an_update_of_a_slice_in_a_branch_writes_only_that():
+    model, shape = Model(), (5000, 4)
+    inputs = [model.input((1,), "bool"), model.input((1, 4)), model.input((2,), "int32")]
+    initialise(model, cache=w(*shape))
+    then, otherwise = Model(model), Model(model)
+    given = [[side.input((1, 4)), side.input((2,), "int32")] for side in (then, otherwise)]
+    then.graph.outputs, otherwise.graph.outputs = (x[:1] for x in given)
+    old = read(then, cache := handle(then, "cache"), shape)
+    new = then.add("DYNAMIC_UPDATE_SLICE", [old, *given[0]], then.tensor(shape))
+    then.add("ASSIGN_VARIABLE", [cache, new], [])
+    settings = options("If", thenSubgraphIndex=then.index, elseSubgraphIndex=otherwise.index)
+    x = model.add("IF", inputs, model.tensor((1, 4)), settings)
+    corner = [read(model, handle(model, "cache"), shape), np.int32([0, 0]), np.int32([3, 4])]
+    content = model.finish(x, model.add("SLICE", corner, model.tensor((3, 4))))
+    feeds = [[np.array([row != 1]), w(1, 4), np.int32([row, 0])] for row in (2, 1, 0, 2)]
+    session = assert_follows_litert(content, feeds)
+    place = session._values[-1].header[3]
+    session.run({spec.name: x for spec, x in zip(session.inputs, feeds[0], strict=True)})
+    assert session._values[-1].header[3] == place
+
+
 def signature(key, part):
     inputs, outputs = (
         [made(schema.TensorMapT, name=x, tensorIndex=n) for x, n in zip(names, edges, strict=False)]
@@ -320,16 +341,20 @@ def test_state_survives(make, tmp_path):
     assert "state of its own" in " ".join(lamella.inspect(network, backends=["reference"]).notes)
 
 
-def test_a_loop_over_samples_runs_but_refuses_sessions():
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_in_a_loop_over_samples_each_is_a_stream(backend):
     model = Model()
-    initialise(model, total=w(1, 3))
+    initialise(model, total=w(1, 3), step=w(1, 3))
     x = model.add("RESHAPE", [model.input((1, 3)), np.int32([1, 3])], model.tensor((1, 3)))
-    content, x = model.finish(increase(model, handle(model, "total"), x, (1, 3))), w(2, 3)
-    engine = lamella.compile(content, shapes={"t0": (2, 3)}, backends=["reference"])
-    (found,) = engine.run({"t0": x}).values()
-    assert_same(found, np.concatenate([next(litert_calls(content, [[row[None]]]))[0] for row in x]))
-    with pytest.raises(lamella.UnsupportedError, match="a session for each sample"):
-        engine.session()
+    x = model.add("MUL", [x, read(model, handle(model, "step"), (1, 3))], model.tensor((1, 3)))
+    inputs = [x, w(3, 3), w(3, 3), w(3), model.tensor((1, 3), isVariable=True)]
+    x = model.add("RNN", inputs, model.tensor((1, 3)), options("RNN", fusedActivationFunction=4))
+    content, calls = model.finish(increase(model, handle(model, "total"), x, (1, 3))), w(4, 2, 3)
+    streams = [litert_calls(content, [[x[None]] for x in calls[:, n]]) for n in range(2)]
+    expected = [[np.concatenate([*a, *b])] for a, b in zip(*streams, strict=True)]
+    settings = {"shapes": {"t0": (2, 3)}, "backends": [backend]}
+    session = assert_follows(content, [[x] for x in calls], expected, **settings)
+    assert [x.shape for x in session.state.values()] == [(2, 1, 3)] * 2
 
 
 def test_an_unrolled_lstm_takes_another_number_of_steps():
@@ -384,6 +409,56 @@ def test_read_value_and_assign(initial, tmp_path):
         session = assert_follows(path, feeds, openvino_calls(path, feeds))
     assert session._engine.statistics.plans == 0
     assert sorted(session.state) == ["7", "to,tal"]
+
+
+def in_bodies(folder, nesting, initial):
+    """A running total in the innermost bodies. A loop has `n` trips, and a branch tests `n > 1`."""
+
+    def parameters():
+        return [op.parameter([1, 4], np.float32), op.parameter([], np.int64)]
+
+    def body(kinds, name):
+        """Its inputs, its result and its Assigns."""
+        x, n = inputs = parameters()
+        if not kinds:
+            first = {"constant": [op.constant(w(1, 4))], "computed": [op.sin(x)], "none": []}
+            total = variable(name, [1, 4])
+            new = op.add(op.read_value(*first[initial], total), x)
+            return inputs, op.result(new), [op.assign(op.tanh(new), total)]
+        if kinds[0] == "If":
+            sides = [body(kinds[1:], f"{name}/{side}") for side in ("then", "else")]
+            node = op.if_op(op.greater(n, np.int64(1)).output(0))
+            node.set_then_body(ov.Model([sides[0][1]], sides[0][2], sides[0][0]))
+            node.set_else_body(ov.Model([sides[1][1]], sides[1][2], sides[1][0]))
+            for outer, *inner in zip(inputs, sides[0][0], sides[1][0], strict=True):
+                node.set_input(outer.output(0), *inner)
+            return inputs, op.result(node.set_output(sides[0][1], sides[1][1])), []
+        (inner, result, assigns), true = body(kinds[1:], name), op.constant(np.array([True]))
+        node = op.loop(n, op.constant(np.array([True])))
+        node.set_function(ov.Model([op.result(true), result], assigns, inner[: len(kinds)]))
+        node.set_special_body_ports([-1, 0])
+        node.set_merged_input(inner[0], x.output(0), result.output(0))
+        if kinds[1:]:  # OpenVINO fails on a body with a ReadValue and an input that is not read.
+            node.set_invariant_input(inner[1], n.output(0))
+        y = node.get_concatenated_slices(result.output(0), 0, 1, 1, -1, 0)
+        node.validate_and_infer_types()
+        return inputs, op.result(op.reduce_sum(y, [0], keep_dims=True)), []
+
+    inputs, result, _ = body(nesting.split(), "total")
+    ov.save_model(ov.Model([result], inputs), folder / "model.xml", False)
+    return folder / "model.xml"
+
+
+@pytest.mark.parametrize("initial", ["constant", "computed", "none"])
+@pytest.mark.parametrize("nesting", ["If", "Loop", "If Loop", "Loop If"])
+def test_read_value_and_assign_in_bodies(nesting, initial, tmp_path):
+    path = in_bodies(tmp_path, nesting, initial)
+    feeds = [[w(1, 4), np.array(n)] for n in (3, 1, 2, 1, 3)]
+    expected = openvino_calls(path, feeds)
+    lamella.save(lamella.load(path), tmp_path / "saved.onnx")
+    assert_follows(tmp_path / "saved.onnx", feeds, expected, backends=["reference"])
+    is_native = (nesting, initial) == ("Loop If", "computed")
+    assert_follows(path, feeds, expected, backends=["cpu" if is_native else "reference"])
 
 
 def test_sessions_of_one_engine_keep_their_own_variables(tmp_path):

@@ -284,6 +284,18 @@ def decoding_attention(c):
     return c.add(layers.Attention(causal=c.choose("none", "lower_right")), *inputs)
 
 
+def attention_with_sinks_on_bytes(c):
+    heads, keys, depth = c.choose(2, 6), c.size(1, 300), c.size(1, 40)
+    q = c.input(1, heads, c.size(1, c.choose(8, 70)), depth)
+    caches = [
+        c.input(1, 2, keys, depth, make=lambda *s: c.random.integers(-9, 9, s), dtype=np.int8)
+        for _ in range(2)
+    ]
+    inputs = [q, *(c.add(layers.Cast(np.float32), x) for x in caches), c.input(c.choose(heads, 1))]
+    c.kernel, c.tolerance = "attention", 1e-5
+    return c.add(layers.Attention(0.05, c.choose("none", "lower_right"), has_sinks=True), *inputs)
+
+
 def recurrent(c):
     layer = layers.Recurrent(
         c.choose("rnn", "gru", "lstm"), c.choose("forward", "reverse", "bidirectional")
@@ -406,6 +418,7 @@ GENERATORS = [
     attention,
     long_attention,
     decoding_attention,
+    attention_with_sinks_on_bytes,
     recurrent,
     elementwise,
     reduction,

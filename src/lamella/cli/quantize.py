@@ -30,7 +30,7 @@ from lamella.vision.interpreter import Interpreter
 
 _MEASURED = 8  # Calibration samples that the report runs again.
 _OPEN_SIZE = 16  # What made-up inputs take for a dynamic size other than the batch.
-# Saved as its layers, this operator would copy the KV cache for each token, in every engine.
+# Saved as its layers, this operator would copy the KV cache for each token, in other engines.
 _KEPT_WHOLE = "GroupQueryAttention"
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum, auto
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,6 +26,8 @@ from lamella.layers.shape_inputs import descriptions
 from lamella.layers.softmax import Softmax
 from lamella.sizes import Size, maximum, product, same
 
+_T = TypeVar("_T")
+
 
 class Causality(StrEnum):
     """The corner of the score matrix in which the causal diagonal ends."""
@@ -46,6 +49,9 @@ class Attention(BuiltIn):
     boolean mask is False, the score is replaced by that mask's number in `fills`, or by -inf.
     A query whose scores are all -inf has NaN weights, or zeros with `zero_masked_rows`.
     `zero_nan_weights` also gives zeros to a query that has a score of NaN or +inf.
+
+    With `has_sinks`, a vector comes before the masks, with one element or one for each head: the
+    score of an attention sink (Xiao et al., 2023), which every query sees and whose value is zero.
     """
 
     scale: float | None = None
@@ -54,13 +60,14 @@ class Attention(BuiltIn):
     zero_masked_rows: bool = False
     zero_nan_weights: bool = False
     fills: tuple[float, ...] = ()
+    has_sinks: bool = False
 
     arity = (3, None)
     input_labels = ("query", "key", "value", "mask")
 
     def describe(self, inputs: Sequence[TensorDescription]) -> list[TensorDescription]:
-        q, k, v, *masks = inputs
-        dtype = common_type([q, k, v, *(x for x in masks if x.dtype != np.bool_)], "f")
+        (q, k, v), (sinks, masks) = inputs[:3], self.sinks_and_masks(inputs)
+        dtype = common_type([q, k, v, *sinks, *(x for x in masks if x.dtype != np.bool_)], "f")
         require(
             q.rank == k.rank == v.rank == 4,
             "queries, keys and values must each be [batch, heads, length, depth]",
@@ -72,6 +79,9 @@ class Attention(BuiltIn):
             same(heads, key_heads) or (key_heads > 0 and heads % key_heads == 0),
             f"the {key_heads} key heads do not divide the {heads} query heads",
         )
+        if self.has_sinks:
+            require(bool(sinks) and sinks[0].rank == 1, "with has_sinks, input 3 must be a vector")
+            require_broadcasts(sinks[0].shape, (heads,), "the sinks")
         for mask in masks:
             require_broadcasts(mask.shape, (batch, heads, queries, keys), "the mask")
         return [TensorDescription((batch, heads, queries, v.shape[3]), dtype)]
@@ -85,17 +95,24 @@ class Attention(BuiltIn):
         scores = q @ k.swapaxes(2, 3) * scale
         if self.softcap:
             scores = float(self.softcap) * np.tanh(scores / float(self.softcap))
-        for mask, fill in zip(inputs[3:], self.fills_of(x.dtype for x in inputs[3:]), strict=True):
+        sinks, masks = self.sinks_and_masks(inputs)
+        for mask, fill in zip(masks, self.fills_of(x.dtype for x in masks), strict=True):
             scores = scores + mask if fill is None else np.where(mask, scores, fill)
         if self.causal != Causality.NONE:
             ahead = keys - queries if self.causal == Causality.LOWER_RIGHT else 0
             scores = np.where(np.tri(queries, keys, ahead, dtype=bool), scores, -np.inf)
-        (weights,) = Softmax().forward([scores])
+        if sinks:
+            column = np.broadcast_to(sinks[0][:, None, None], (*scores.shape[:3], 1))
+            scores = np.concatenate([scores, column], 3)
+        weights = Softmax().forward([scores])[0][..., :keys]
         if self.zero_nan_weights:
             weights = np.where(np.isnan(weights), 0, weights)
         elif self.zero_masked_rows:
             weights = np.where((scores == -np.inf).all(axis=3, keepdims=True), 0, weights)
         return [(weights @ v).astype(inputs[0].dtype, copy=False)]
+
+    def sinks_and_masks(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+        return inputs[3 : 3 + self.has_sinks], inputs[3 + self.has_sinks :]
 
     def fills_of(self, mask_types: Iterable[DType | None]) -> list[float | None]:
         """For each mask, the score that it gives a hidden key, or None if the mask is added."""
@@ -131,11 +148,17 @@ class Attention(BuiltIn):
         return f.where(key_ahead <= limit, score, -math.inf)
 
     def weight_formula(
-        self, score_at: Callable[[Sequence[Expression]], Expression], key: Expression, keys: Size
+        self,
+        score_at: Callable[[Sequence[Expression]], Expression],
+        key: Expression,
+        keys: Size,
+        sink: Expression | None = None,
     ) -> Expression:
         """The softmax of one query's scores, at one key."""
         largest = reduce("maximum", [keys], score_at)
+        largest = largest if sink is None else f.maximum(largest, sink)
         total = reduce("add", [keys], lambda place: f.exp(score_at(place) - largest))
+        total = total if sink is None else total + f.exp(sink - largest)
         weight = f.exp(score_at([key]) - largest) * (1 / total)
         if self.zero_nan_weights:
             return f.where(total > 0, weight, 0)

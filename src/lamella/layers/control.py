@@ -4,7 +4,7 @@ A body reads nothing but its own inputs. The outer tensors that it uses, its *ca
 last inputs of both the layer and the body.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +19,15 @@ from lamella.graph import (
     ControlFlow,
     Descriptions,
     DType,
+    Input,
     Kind,
+    Layer,
     Network,
+    Output,
+    OutputSlot,
     TensorDescription,
     bodies_of,
+    network_of,
 )
 from lamella.graph.interpreter import Routing, Through
 from lamella.graph.specialise import specialise
@@ -204,6 +209,42 @@ class SequenceMap(_WithBodies):
         tensors = all(isinstance(x, np.ndarray) for row in rows for x in row)
         require(tensors, "the body must give tensors")
         return [[row[index] for row in rows] for index in range(self.output_count)]
+
+
+def thread_through(
+    layer: Layer,
+    given: Sequence[OutputSlot],
+    inside: Callable[[Network, list[OutputSlot]], Sequence[OutputSlot]],
+) -> tuple[list[OutputSlot], list[OutputSlot]]:
+    """Replace an If or a Loop by one that also carries these tensors. Its bodies are edited.
+
+    `inside` gives their next values in a body. Return the layer's former outputs, and the new ones.
+    """
+    network, wider, count = network_of(layer), layer.clone(), len(given)
+    start, end = len(layer.inputs), len(layer.outputs)
+    if isinstance(wider, Loop):
+        start, end = 2 + wider.carried, wider.carried
+        wider.carried += count
+    for body in bodies_of(wider).values():
+        # Edges count in the order of their adding, so those that follow are added again.
+        captures, stacks = body.inputs[start:], body.outputs[end + 1 :]
+        for result in inside(body, [body.add(Input()).outputs[0] for _ in given]):
+            body.add(Output(), result)
+        for edge in (*captures, *stacks):
+            name, sources = edge.name, edge.sources
+            readers = [reader for slot in edge.outputs for reader in slot.readers]
+            body.remove(edge)
+            body.rename(moved := body.add_clone(edge, sources), name)
+            for reader in readers:
+                reader.connect(moved.outputs[0])
+    outputs = network.add(wider, *layer.sources[:start], *given, *layer.sources[start:]).outputs
+    own, name = [*outputs[:end], *outputs[end + count :]], layer.name
+    for old, new in zip(layer.outputs, own, strict=True):
+        old.redirect(new)
+        new.name = old.name
+    network.remove(layer)
+    network.rename(wider, name)
+    return own, outputs[end : end + count]
 
 
 def _either(a: TensorDescription, b: TensorDescription) -> TensorDescription:

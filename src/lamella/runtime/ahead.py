@@ -63,6 +63,7 @@ def plan_first(
     """Plan an imported network as far as its declared inputs allow."""
     plans, inputs = PlanCache(network, sized_by_data=False), [edge.spec for edge in network.inputs]
     plans.carried = carried
+    pipeline.updates = {guid for state in carried for guid in state.updates}
     if pipeline.settings.precision != Precision.FP32:
         pipeline.angles = angle_origins(network)
     pipeline.progress = progress

@@ -12,22 +12,24 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import InputError, UnsupportedError
-from lamella.graph import Array, Input, Kind, Layer, Network, Output, OutputSlot, TensorSpec
+from lamella.graph import (
+    Array,
+    Input,
+    Kind,
+    Layer,
+    Network,
+    Output,
+    OutputSlot,
+    TensorSpec,
+    constant_value,
+)
 from lamella.graph.rewriter import Edit
-from lamella.optimizer.no_ops import remove_no_op
-from lamella.optimizer.rewrite import Rewriter
+from lamella.runtime.journal import Log
+from lamella.runtime.updates import Appends, log_scatters
 from lamella.runtime.variables import open_variables
 from lamella.text import suggestion
 
 _PAST_NAMES = ("past_key_values", "past")  # What takes the place of "present" in an input's name.
-
-
-class Overwrite(NamedTuple):
-    """A Scatter that updates state in place, and the outputs that let a `Journal` repeat it."""
-
-    scatter: layers.Scatter
-    indices: int
-    updates: int
 
 
 class Carried(NamedTuple):
@@ -38,11 +40,13 @@ class Carried(NamedTuple):
     output: int
     axis: int | None  # Along which it grows.
     is_moved: bool  # Whether that axis is held as the first.
-    overwrite: Overwrite | None
+    log: Log | None = None
     # These two are for a model's own variables. See `variables.Opened`.
     initial: Array | Network | None = None
     order: int | None = None
     is_windowed: bool = False  # Whether it drops its oldest entries.
+    shifts: int | None = None  # If the session drops them: this output says how, with the next.
+    updates: Sequence[int] = ()  # The GUIDs of the layers that may write to it in place.
 
     @property
     def is_of_encoder(self) -> bool:
@@ -75,19 +79,36 @@ def carry_state(
             raise UnsupportedError(
                 f"a session carries tensors of numbers, but {spec.name!r} is {spec}"
             )
-        is_scattered = any(isinstance(x, layers.Scatter) for x in _readers(start.outputs[0]))
-        axis = None if is_scattered else _growing_axis(start)
-        is_moved = may_move and bool(axis)
-        overwrite = _overwrite(network, start, end) if may_move and is_scattered else None
-        state = Carried(spec, starts.index(start), ends.index(end), axis, is_moved, overwrite)
-        state = state._replace(is_windowed=axis is not None and _is_excerpt(end.sources[0]))
+        state = _carry(network, spec, start, end, may_move=may_move)
         if variable:
             order = starts.index(variable.order) if variable.order else None
             state = state._replace(initial=variable.initial, order=order)
         carried.append(state)
-        if axis and is_moved:
-            _hold_outermost(network, start, end, axis)
+    network.remove_unused()
     return carried
+
+
+def _carry(
+    network: Network, spec: TensorSpec, start: Input, end: Output, *, may_move: bool
+) -> Carried:
+    is_scattered = any(isinstance(x, layers.Scatter) for x in _readers(start.outputs[0]))
+    axis, window = None if is_scattered else _growing_axis(start), _window(end.sources[0])
+    if isinstance(window, layers.CacheUpdate) and 0 <= window.axis < len(start.shape or ()):
+        axis = window.axis  # Its capacity may be fixed.
+    edges = network.inputs.index(start), network.outputs.index(end)
+    is_windowed = axis is not None and _is_excerpt(end.sources[0])
+    state = Carried(spec, *edges, axis, may_move and bool(axis), is_windowed=is_windowed)
+    if not may_move or state.is_of_encoder:
+        return state
+    if axis is None:
+        log = log_scatters(network, start, end)
+        return state._replace(log=log, updates=[x.guid for x in log.scatters] if log else ())
+    if isinstance(window, layers.CacheUpdate) and window.axis == axis:
+        state = state._replace(shifts=len(network.outputs))
+        end.inputs[0].connect(window.sources[1])
+        for source in window.sources[2:]:
+            network.add(Output(), source)
+    return state._replace(updates=Appends(start, end, axis).updates)
 
 
 def keep_last_position(network: Network, names: Sequence[str]) -> None:
@@ -97,32 +118,6 @@ def keep_last_position(network: Network, names: Sequence[str]) -> None:
         edge.inputs[0].connect(Edit(source.layer).add(layers.Slice(), source, [-1], [2**62], [1]))
         if edge.shape and len(edge.shape) > 1:
             edge.shape = (edge.shape[0], 1, *edge.shape[2:])
-
-
-def update_in_place(network: Network, carried: Sequence[Carried]) -> None:
-    """In a described network, have each cache's update read and write the cache as it is held."""
-    Rewriter(network).sweep(remove_no_op)
-    inputs, outputs = network.inputs, network.outputs
-    for state in (state for state in carried if state.axis is not None):
-        start, end = inputs[state.input].outputs[0], outputs[state.output].sources[0]
-        is_moved = state.is_moved and type(end.layer) is layers.Transpose
-        update = end.layer.sources[0].layer if is_moved else end.layer
-        is_append = type(update) is layers.Concat and len(update.sources) == 2
-        if not (is_append or type(update) is layers.CacheUpdate) or is_moved != state.is_moved:
-            continue
-        assert isinstance(update, layers.Concat | layers.CacheUpdate)
-        (past, new, *placing), rank = update.sources, start.described.rank
-        if is_moved and type(past.layer) is layers.Transpose:
-            past = past.layer.sources[0]
-        if past is not start or update.axis % rank != state.axis:
-            continue
-        edit, order = Edit(update), _order(state.axis, rank)
-        new = edit.add(layers.Transpose(order), new) if is_moved else new
-        held = edit.add(layers.CacheUpdate(0 if is_moved else state.axis), start, new, *placing)
-        held.description = end.description  # Later layers know its length by that expression.
-        edit.replace(end, held)
-        if is_moved and update.network is network:
-            edit.replace(update.outputs[0], edit.add(layers.Transpose(_inverse(order)), held))
 
 
 def _usual_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
@@ -146,30 +141,34 @@ def _checked(
 
 
 def _readers(slot: OutputSlot) -> Iterator[Layer]:
-    """The layers whose first input is this tensor, also in a branch and after a copy."""
+    """The layers whose first input is this tensor, also in a body and after a copy."""
     for reader in slot.readers:
         layer = reader.layer
         if isinstance(layer, layers.If) and reader.index:
             for body in (layer.then_body, layer.else_body):
                 yield from _readers(body.inputs[reader.index - 1].outputs[0])
+        elif isinstance(layer, layers.Loop) and reader.index > 1:
+            yield from _readers(layer.body.inputs[reader.index].outputs[0])
         elif isinstance(layer, layers.Identity | layers.Cast):
             yield from _readers(layer.outputs[0])
         elif reader.index == 0:
             yield layer
 
 
-def _overwrite(network: Network, start: Input, end: Output) -> Overwrite | None:
-    def producer(slot: OutputSlot) -> Layer:
-        while type(slot.layer) is layers.Identity:
-            slot = slot.layer.sources[0]
-        return slot.layer
-
-    scatter, count = producer(end.sources[0]), len(network.outputs)
-    if type(scatter) is not layers.Scatter or producer(scatter.sources[0]) is not start:
+def _window(slot: OutputSlot) -> Layer | None:
+    """The layer that ends a sliding window's update: it writes the cache, shifted, into nothing."""
+    layer = slot.layer
+    if type(layer) is layers.Identity:
+        return _window(layer.sources[0])
+    if type(layer) is not layers.CacheUpdate or len(layer.inputs) < 4:
         return None
-    for source in scatter.sources[1:]:
-        network.add(Output(), source)
-    return Overwrite(scatter.clone(), count, count + 1)
+    cut = layer.sources[0].layer
+    bounds = map(constant_value, cut.sources[1:4] if type(cut) is layers.Slice else ())
+    return (
+        layer
+        if [x is not None and x.tolist() for x in bounds] == [[0], [0], [layer.axis]]
+        else None
+    )
 
 
 def _is_excerpt(slot: OutputSlot) -> bool:
@@ -178,9 +177,12 @@ def _is_excerpt(slot: OutputSlot) -> bool:
     if isinstance(layer, layers.If):
         bodies = (layer.then_body, layer.else_body)
         return any(_is_excerpt(body.outputs[slot.index].sources[0]) for body in bodies)
+    if isinstance(layer, layers.Loop) and slot.index < layer.carried:
+        return _is_excerpt(layer.body.outputs[1 + slot.index].sources[0])
     if isinstance(layer, layers.Identity | layers.Cast | layers.Transpose):
         return _is_excerpt(layer.sources[0])
-    return isinstance(layer, layers.Slice | layers.Gather | layers.GatherElements)
+    chooses = isinstance(layer, layers.Slice | layers.Gather | layers.GatherElements)
+    return chooses or _window(slot) is not None
 
 
 def _growing_axis(edge: Input) -> int | None:
@@ -191,22 +193,3 @@ def _growing_axis(edge: Input) -> int | None:
     axes += [-2] if is_cache and not any(word in edge.name for word in ("encoder", "cross")) else []
     valid = (axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape))
     return next((axis for axis in valid if not isinstance(shape[axis], int)), None)
-
-
-def _hold_outermost(network: Network, start: Input, end: Output, axis: int) -> None:
-    assert start.shape is not None
-    order, readers = _order(axis, len(start.shape)), list(start.outputs[0].readers)
-    start.shape = tuple(start.shape[other] for other in order)
-    declared = Edit(start).add(layers.Transpose(_inverse(order)), start.outputs[0])
-    for reader in readers:
-        reader.connect(declared)
-    source, end.shape = end.sources[0], None
-    end.inputs[0].connect(Edit(source.layer).add(layers.Transpose(order), source))
-
-
-def _order(axis: int, rank: int) -> tuple[int, ...]:
-    return (axis, *(other for other in range(rank) if other != axis))
-
-
-def _inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(order.index, range(len(order))))

@@ -183,7 +183,9 @@ class Engine:
                 self._sessions.put(key, engine := Engine(compiled, self._options, stored))
             return engine
 
-    def _run_carrying(self, values: list[Any], timeout: float | None) -> list[Any]:
+    def _run_carrying(
+        self, values: list[Any], timeout: float | None, undo: Callable[[], None]
+    ) -> list[Any]:
         """For a session, whose state is among the values as `Held` tensors."""
         pipeline, plans = self._compiled[:2]
         with nullcontext() if timeout is None else _stop_after(timeout):
@@ -197,8 +199,11 @@ class Engine:
                 self._size_patterns.add(pattern)
             if plans.runner is None:
                 plans.runner = executor.runner_for(pipeline, executor.steps(pipeline, plans))
-            results = plans.runner.run(pipeline, plans, values)
-            return results or owned(self._run(arrays := _unheld(values), None), arrays)
+            if plans.runner.is_usable:
+                if results := plans.runner.run(pipeline, plans, values):
+                    return results
+                undo()  # The machine may have given up halfway.
+            return owned(self._run(arrays := _unheld(values), None), arrays)
 
     def profile(self, inputs: Mapping[str, Any]) -> list[StepTime]:
         """Run once to warm up, and again to time each step."""

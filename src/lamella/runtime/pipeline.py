@@ -14,7 +14,7 @@ Within `lower`, a generating back end plans its own arena: see `backends/generat
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -33,7 +33,6 @@ from lamella.optimizer.duplicates import merge_duplicates
 from lamella.optimizer.float16 import widen_at_plan_edges, widen_float16
 from lamella.optimizer.rewrite import Rewriter
 from lamella.runtime.bodies import steered
-from lamella.runtime.carrying import Carried, update_in_place
 from lamella.runtime.edges import (
     OutputForm,
     Shapes,
@@ -71,6 +70,7 @@ class Pipeline:
         self.plans_made = self.kernels_built = 0
         self.fallbacks: dict[tuple[str, tuple[str, ...]], Fallback] = {}
         self.angles: set[Origin] = set()  # Nodes that feed a sine; see `backends/angles.py`.
+        self.updates: set[int] = set()  # The GUIDs of the layers that update a session's state.
         self.crashed = False  # A back end failed. That may not recur, so nothing is cached.
         self.has_private_plans = (
             False  # Made for a run's values, so the engine is not stored again.
@@ -131,8 +131,7 @@ class Pipeline:
                 inferred = self.infer_shapes(plans, inputs, trial)
                 if inferred is None:
                     return None
-                carried = () if inferred.rest else plans.carried
-                self.optimise(inferred.network, carried)
+                self.optimise(inferred.network)
                 resources = ResourceEstimate(inferred.network)
                 if not trial:
                     resources.check(signature_of(inputs, inferred.wanted).variables, budget)
@@ -141,7 +140,7 @@ class Pipeline:
                 is_private = not trial and (plans.sized_by_data or bool(inferred.wanted))
                 self.has_private_plans |= is_private
                 with cache.read_only(is_private):
-                    programs = self.lower(placed, placement, _donated(placed, carried))
+                    programs = self.lower(placed, placement)
             if programs is not None:
                 break
         plan = Plan(
@@ -179,9 +178,7 @@ class Pipeline:
         rest = PlanCache(*split_deferred(found)) if found.deferred else None
         return Inferred(found.network, trace, wanted, forms, rest)
 
-    def optimise(self, network: Network, carried: Sequence[Carried]) -> None:
-        if carried:
-            update_in_place(network, carried)
+    def optimise(self, network: Network) -> None:
         optimize(network, fusion=self.settings.fusion)
         widen_float16(network)
 
@@ -190,11 +187,9 @@ class Pipeline:
         later = inferred.rest.network.ordered() if inferred.rest else ()
         return placement.place(inferred.network, later)
 
-    def lower(
-        self, placed: Placed, placement: Placement, donated: Donated
-    ) -> list[Program | Steered] | None:
+    def lower(self, placed: Placed, placement: Placement) -> list[Program | Steered] | None:
         """Each subgraph's program, or None if some must be placed again."""
-        attempts = [self._lower_one(subgraph, placement, donated) for subgraph in placed.subgraphs]
+        attempts = [self._lower_one(subgraph, placement) for subgraph in placed.subgraphs]
         programs = [program for program in attempts if program is not None]
         if len(programs) < len(attempts):
             return None
@@ -237,7 +232,7 @@ class Pipeline:
         return BoundPlan(plan, plan.tensors.constants.at(variables), programs, size)
 
     def _lower_one(
-        self, subgraph: PlacedSubgraph, placement: Placement, donated: Donated
+        self, subgraph: PlacedSubgraph, placement: Placement
     ) -> Program | Steered | None:
         if subgraph.backend is None:
             return steered(*subgraph.layers)
@@ -254,6 +249,7 @@ class Pipeline:
 
         origins = enumerate(edge.sources[0].layer.origins for edge in subgraph.network.outputs)
         angles = tuple(index for index, own in origins if not self.angles.isdisjoint(own))
+        donated = _donated(subgraph, self.updates)
         settings = replace(self.settings, angle_outputs=angles, donated=donated)
         try:
             program = subgraph.backend.prepare(subgraph.network, settings, progress)
@@ -267,19 +263,17 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the cache. The counts start again."""
-        state = {"fallbacks": self.fallbacks, "angles": self.angles}
+        state = {"fallbacks": self.fallbacks, "angles": self.angles, "updates": self.updates}
         return Pipeline, (self.backends, self.settings, self.limits), state
 
 
-def _donated(placed: Placed, carried: Sequence[Carried]) -> Donated:
-    """State may be updated in place if one program does the whole run, so nothing fails later."""
-    if len(placed.subgraphs) != 1:
-        return ()
-    inputs, outputs = placed.subgraphs[0].inputs, placed.subgraphs[0].outputs
-    undoable = (state for state in carried if state.axis is not None or state.overwrite)
-    pairs = ((placed.inputs[state.input], placed.outputs[state.output]) for state in undoable)
-    return tuple(
-        (inputs.index(start), outputs.index(end))
-        for start, end in pairs
-        if start in inputs and end in outputs and start not in placed.outputs
-    )
+def _donated(subgraph: PlacedSubgraph, updates: Collection[int]) -> Donated:
+    """The inputs that only a chain of these layers reads, each with that chain's output."""
+    marked, pairs = {layer for layer in subgraph.layers if layer.guid in updates}, []
+    for start, slot in enumerate(subgraph.inputs if marked else ()):
+        while slot.reader_count == 1 and slot.readers[0].layer in marked:
+            if slot.readers[0].index:
+                break
+            if (slot := slot.readers[0].layer.outputs[0]) in subgraph.outputs:
+                pairs.append((start, subgraph.outputs.index(slot)))
+    return tuple(pairs)

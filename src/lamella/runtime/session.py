@@ -1,7 +1,8 @@
 """Runs that follow one another, with state that stays inside the engine."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from lamella.backends.cpu.vm.layout import Field
 from lamella.backends.cpu.vm.values import Held, Sizes
 from lamella.errors import InputError
 from lamella.graph import Array, Metadata, Network, TensorSpec, conditions
+from lamella.layers import CacheUpdate
 from lamella.runtime.aliases import Aliases
 from lamella.runtime.carrying import Carried
 from lamella.runtime.inputs import check_inputs
@@ -30,7 +32,9 @@ class Variant(Protocol):
     @property
     def steps(self) -> tuple[Step, ...]: ...
 
-    def _run_carrying(self, values: list[Any], timeout: float | None) -> list[Any]: ...
+    def _run_carrying(
+        self, values: list[Any], timeout: float | None, undo: Callable[[], None]
+    ) -> list[Any]: ...
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]: ...
 
@@ -45,8 +49,9 @@ class Session:
     def __init__(self, engine: Variant, carried: Sequence[Carried], metadata: Metadata) -> None:
         self._engine, self._carried = engine, carried
         inputs, outputs = {x.input for x in carried}, {x.output for x in carried}
-        self._overwritten = [(x.input, x.overwrite) for x in carried if x.overwrite]
-        outputs |= {n for _, x in self._overwritten for n in (x.indices, x.updates)}
+        self._logs = [(x.input, x.log) for x in carried if x.log]
+        outputs |= {n for _, log in self._logs for n in log.outputs}
+        outputs |= {x.shifts + n for x in carried if x.shifts is not None for n in (0, 1)}
         self._passed = [n for n in range(len(engine.inputs)) if n not in inputs]
         self._returned = [(x.name, n) for n, x in enumerate(engine.outputs) if n not in outputs]
         self.inputs = tuple(engine.inputs[n] for n in self._passed)
@@ -76,25 +81,26 @@ class Session:
             if self._reordered:
                 self._reorder(values)
             journals = self._journals
-            for number, overwrite in self._overwritten:
+            for number, _ in self._logs:
                 if number not in journals or journals[number].held is not values[number]:
-                    journals[number] = Journal(values[number], overwrite.scatter)
+                    journals[number] = Journal(values[number])
+            undo = partial(self._undo, values)
             try:
-                results = self._engine._run_carrying(values, timeout)
+                results = self._engine._run_carrying(values, timeout, undo)
                 updates = [self._next(x, values[x.input], results[x.output]) for x in self._carried]
-            except BaseException:
                 self._is_whole = False
-                for journal in journals.values():
-                    journal.restore()
-                self._is_whole = True
+            except BaseException:
+                undo()
                 raise
-            self._is_whole = False
             for state, (held, sizes) in zip(self._carried, updates, strict=True):
-                self._values[state.input] = held
                 if sizes is not None:
                     held.resize(sizes)
-            for number, overwrite in self._overwritten:
-                journals[number].record(results[overwrite.indices], results[overwrite.updates])
+                if state.shifts is not None:
+                    held = _shifted(held, *results[state.shifts : state.shifts + 2])
+                self._values[state.input] = held
+            for number, log in self._logs:
+                if journals[number].held is self._values[number]:
+                    journals[number].record(log.entries(results))
             self._is_whole = self._is_filled = True
         outputs = {name: results[number] for name, number in self._returned}
         return aliases.label(outputs, by_alias=named is not inputs) if aliases else outputs
@@ -172,6 +178,14 @@ class Session:
         shapes = tuple((spec.name, x.shape) for spec, x in tensors if hasattr(x, "shape"))
         conditions.check(self._conditions, shapes)
 
+    def _undo(self, values: Sequence[Any]) -> None:
+        self._is_whole = False
+        for state in self._carried:
+            values[state.input].restore_sizes()
+        for journal in self._journals.values():
+            journal.restore()
+        self._is_whole = True
+
     def _require_whole(self) -> None:
         if not self._is_whole:
             raise InputError(
@@ -232,9 +246,20 @@ class Session:
         if type(new) is Sizes:
             return old, new
         if state.is_of_encoder and getattr(new, "size", 1) == 0:
+            old.restore_sizes()
             return old, None
+        if state.shifts is not None:  # It is still longer than the model declares.
+            return Held(new), None
         (value,) = check_inputs([state.spec], {state.spec.name: state.as_declared(np.asarray(new))})
         return Held(state.as_held(value)), None
+
+
+def _shifted(held: Held, shifts: Array, length: Array) -> Held:
+    """A sliding window, given how far each sample's entries move."""
+    if len(distinct := set(shifts.tolist())) == 1 and (shift := distinct.pop()) <= 0:
+        held.slide(-shift, max(length.item(), 0))
+        return held
+    return Held(*CacheUpdate(0).forward([held.array[:0], held.array, shifts, length]))
 
 
 def _zeros(state: Carried, sizes: Mapping[Any, int], batch: int) -> Array:

@@ -24,8 +24,8 @@ class Opened(NamedTuple):
 def open_variables(network: Network) -> list[Opened]:
     if any(x.is_stateful and x.network is not network for x in with_bodies(network)):
         raise UnsupportedError(
-            "the model has state inside a branch or a loop, as it does where `shapes` has made it "
-            "a loop over samples; keep its own batch size, and use a session for each sample"
+            "a Variable or an Assign lies inside a branch or a loop; put it outside, and pass its "
+            "value through the body's inputs and outputs"
         )
     reads = [layer for layer in network if isinstance(layer, layers.Variable)]
     writes: dict[str, layers.Assign] = {}

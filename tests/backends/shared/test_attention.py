@@ -98,6 +98,21 @@ def test_the_mean_of_huge_values_is_finite(exact_backend, length):
     check(exact_backend, single(layers.Attention(), length), [[zeros, zeros, zeros - 3e38]])
 
 
+@pytest.mark.parametrize("length", [3, 40])
+def test_sinks_take_a_share_of_the_weight(exact_backend, length):
+    network, random = Network(), np.random.default_rng(0)
+    q, k, v, sinks = arrays = [
+        random.standard_normal(shape, np.float32)
+        for shape in ((1, 4, length, 8), (1, 2, length, 8), (1, 2, length, 8), (4,))
+    ]
+    inputs = [network.add_input(name, x.shape) for name, x in zip("qkvs", arrays, strict=True)]
+    network.add_output("y", network.add(layers.Attention(1.0, has_sinks=True), *inputs))
+    weights = np.exp(q @ k.repeat(2, 1).swapaxes(2, 3))
+    weights /= weights.sum(3, keepdims=True) + np.exp(sinks)[:, None, None]
+    assert_same(evaluate(network, arrays), [weights @ v.repeat(2, 1)], 1e-5)
+    check(exact_backend, network, [arrays])
+
+
 def test_grouped_attention_with_a_cache_and_rotary_embeddings(exact_backend):
     g = Graph(17)
     caches = [g.input(2, 2, ("past", 5), 16) for _ in range(2)]

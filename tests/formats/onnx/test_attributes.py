@@ -89,8 +89,6 @@ def test_what_onnxruntimes_exporters_state_is_accepted(type):
     assert "'novel'" in refusals(model)[0]
 
 
-def test_prepacked_weights_and_quantised_caches_are_refused():
+def test_prepacked_weights_are_refused():
     sizes = {"domain": "com.microsoft", "K": 16, "N": 1, "block_size": 16}
     assert "weight_prepacked" in refusals(single("MatMulNBits", weight_prepacked=1, **sizes))[0]
-    model = single("GroupQueryAttention", domain="com.microsoft", v_quant_type="PER_TENSOR")
-    assert "v_quant_type" in refusals(model)[0]

@@ -122,7 +122,7 @@ class CpuLowering(Lowering[CpuBuilder]):
             return [scatter_into_nothing(self.builder, layer, inputs)]
         if isinstance(layer, layers.Scatter):
             update = partial(apply_updates, self.builder)
-            into = self._in_place(layer) if layer.reduction != "mean" else None
+            into = self._in_place(layer, inputs[0])
             return [scatter(layer, inputs, self.assign, update, has_float64=True, into=into)]
         if isinstance(layer, layers.CacheUpdate):
             return [self._update_cache(layer, inputs)]
@@ -135,22 +135,25 @@ class CpuLowering(Lowering[CpuBuilder]):
 
     def _update_cache(self, layer: layers.CacheUpdate, inputs: Sequence[View]) -> View:
         output, axis = layer.outputs[0].described, layer.axes(inputs[0].rank)[0]
-        target = self._in_place(layer) if axis == 0 else None
+        target = self._in_place(layer, inputs[0]) if axis == 0 else None
         if target is None:
             target = View.dense(output.shape, output.dtype)
             self._copy(inputs[0], target.sliced(axis, 0, inputs[0].shape[axis]))
         write_entries(self.builder, layer, inputs, target)
         return target
 
-    def _in_place(self, layer: Layer) -> View | None:
-        """If the layer alone reads a donated input, and gives its output: a view of that output."""
-        source, result = layer.sources[0], layer.outputs[0]
+    def _in_place(self, layer: Layer, data: View) -> View | None:
+        """If the layer is in a chain from a donated input to its output: a view of that output."""
+        (inputs, outputs), result = self._edges, layer.outputs[0].described
         for start, end in self.builder.settings.donated:
-            if self._edges[0][start] is source and self._edges[1][end] is result:
-                if source.reader_count > 1 or self._edges[1].count(result) > 1:
-                    return None
+            chain = [outputs[end].layer]
+            while isinstance(chain[-1], layers.Scatter) and chain[-1].sources[0].reader_count == 1:
+                if not isinstance(before := chain[-1].sources[0].layer, layers.Scatter):
+                    break
+                chain.append(before)
+            if layer in chain and chain[-1].sources[0] is inputs[start]:
                 self.builder.in_place[end] = start
-                return View.dense(result.described.shape, result.described.dtype)
+                return View.dense(result.shape, result.dtype) if layer is chain[-1] else data
         return None
 
     def _multiply(self, name: str, inputs: Sequence[View], epilogue: Epilogue) -> View:

@@ -26,7 +26,9 @@ class _CudaLowering(GpuLowering):
 
     def opaque(self, layer: Layer, inputs: Sequence[View]) -> list[View]:
         narrow = self.operand_type(layer) == F16
-        if isinstance(layer, layers.Attention) and narrow and attention.fits(inputs):
+        fuses = isinstance(layer, layers.Attention) and not layer.has_sinks
+        if fuses and narrow and attention.fits(inputs):
+            assert isinstance(layer, layers.Attention)
             stored = self.stored_type(layer.outputs[0])
             return [attention.attend(self.builder, layer, inputs, stored)]
         return super().opaque(layer, inputs)

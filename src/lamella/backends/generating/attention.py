@@ -7,6 +7,7 @@ import numpy as np
 from lamella.backends.generating.accesses import Assign, axes_of
 from lamella.backends.generating.fusion import Epilogue
 from lamella.backends.generating.views import View
+from lamella.formula import cast
 from lamella.formula.expression import Axis, Expression
 from lamella.graph import DType
 from lamella.layers import Attention
@@ -22,7 +23,7 @@ def attend_unfused(
     stored_type: DType,
 ) -> View:
     """The scores are kept in float32 or float64, and their softmax in `weight_type`."""
-    q, keys, values, *masks = inputs
+    (q, keys, values), (sinks, masks) = inputs[:3], layer.sinks_and_masks(inputs)
     (batch, heads, queries, head_size), (_, key_heads, count, _) = q.shape, keys.shape
     # The query heads that share a key head get an axis of their own, along which the keys repeat.
     shape = (batch, key_heads, heads // maximum(key_heads, 1), queries, count)
@@ -40,7 +41,9 @@ def attend_unfused(
     epilogue = Epilogue(shape, score, stored_type=score_type)
     scores = multiply("attention_scores", [q, keys], epilogue)
     weights, (*rows, key) = View.dense(shape, weight_type), axes_of(shape)
-    weight = layer.weight_formula(lambda n: scores.tensor[[*rows, *n]], key, count)
+    by_head = (x.broadcast((heads,)).split(0, *shape[1:3]) for x in sinks)
+    sink = [cast(x.tensor[rows[1:3]], score_type) for x in by_head]
+    weight = layer.weight_formula(lambda n: scores.tensor[[*rows, *n]], key, count, *sink)
     assign("attention_softmax", weights, [*rows, key], weight)
     width = values.shape[3]
     epilogue = Epilogue.none((*shape[:4], width))._replace(stored_type=stored_type)

@@ -156,7 +156,7 @@ def keep_infinite_extremes(layer: layers.Reduce) -> bool:
 @rewrite(layers.Attention)
 def zero_masked_rows(layer: layers.Attention) -> bool:
     """A query that sees no key attends to all of them instead, and its result is then zeroed."""
-    if not (layer.zero_masked_rows or layer.zero_nan_weights):
+    if layer.has_sinks or not (layer.zero_masked_rows or layer.zero_nan_weights):
         return False
     (q, k, v, *masks), edit, plain = layer.sources, Edit(layer), layer.clone()
     plain.zero_masked_rows = plain.zero_nan_weights = False

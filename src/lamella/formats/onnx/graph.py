@@ -19,6 +19,7 @@ from lamella.formats.onnx import blocking
 from lamella.formats.onnx.node import DOMAINS, OnnxNode
 from lamella.formats.onnx.ordering import ordered, outer_names, reads
 from lamella.formats.onnx.scope import Scope, opsets_of
+from lamella.formats.onnx.spelled import rejoin
 from lamella.formats.onnx.tensors import declaration
 from lamella.formats.operators import OperatorTable, blaming, complete
 from lamella.formats.settings import refuse_unread
@@ -32,6 +33,7 @@ from lamella.graph import (
     Output,
     OutputSlot,
     TensorSpec,
+    constant_value,
     registry,
 )
 from lamella.graph.graph import ancestors
@@ -83,7 +85,10 @@ def read_graph(
     scope.blocking = blocking.survey(graph, scope.constant)
     uses = Counter(name for node in graph.node for name in reads(node))
     uses.update(value.name for value in graph.output)
-    _read_nodes(scope, graph.node, uses)
+    nodes, joined = rejoin(
+        graph.node, uses, lambda x: constant_value(y) if (y := scope.tensors.get(x)) else None
+    )
+    _read_nodes(scope, nodes, uses, joined)
     if outer is None and not graph.output:
         raise ModelError("the model has no outputs; export it again")
     # A body's outputs count by position, but a model's are known by name.
@@ -145,9 +150,15 @@ def _read_call(node: OnnxNode, function: FunctionProto, origin: Origin | None) -
 
 
 def _read_nodes(
-    scope: Scope, protos: Sequence[NodeProto], uses: Counter[str] | None = None
+    scope: Scope,
+    protos: Sequence[NodeProto],
+    uses: Counter[str] | None = None,
+    joined: Mapping[str, Layer] | None = None,
 ) -> list[Layer]:
-    """`uses` counts how often each tensor is yet to be read, if no other scope can see them."""
+    """`uses` counts how often each tensor is yet to be read, if no other scope can see them.
+
+    `joined` has layers that are ready, by their nodes' outputs.
+    """
     layers = []
     # Graphs that are passed to functions can be read more often than counting foresaw.
     limits.current().spend("layers", len(protos), "the model has at least {} nodes")
@@ -155,7 +166,10 @@ def _read_nodes(
         node = OnnxNode(proto, scope)
         with blaming(f"node {node.name!r} ({node.type})"):
             node.inputs = [scope.look_up(name) for name in proto.input]
-            _name_outputs(node, _build_overridably(node) if scope.overridable else _build(node))
+            if joined and proto.output and proto.output[0] in joined:
+                _name_outputs(node, node.add_many(joined[proto.output[0]], *node.inputs))
+            else:
+                _name_outputs(node, _build_overridably(node) if scope.overridable else _build(node))
         layers += node.layers
         if uses is not None:
             uses.subtract(reads(proto))

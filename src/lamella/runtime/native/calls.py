@@ -12,7 +12,7 @@ from lamella.backends.cpu.program import CpuProgram
 from lamella.backends.cpu.table import Address
 from lamella.backends.cpu.vm import instructions as op
 from lamella.backends.cpu.vm.assembler import Register
-from lamella.backends.cpu.vm.layout import Field, Special
+from lamella.backends.cpu.vm.layout import HELD, Field, Special
 from lamella.backends.cpu.vm.machine import Machine
 from lamella.backends.cpu.vm.values import Held, Lent, form_of, read
 from lamella.graph import Array, DType, Layer
@@ -144,6 +144,29 @@ class Linked(Machine):
         self.allocate(tensor, dtype, shape, size)
         self.here(after)
 
+    def allocate_from(
+        self,
+        tensor: Register,
+        dtype: DType,
+        shape: Sequence[int],
+        size: int,
+        old: Register,
+        scope: Scope,
+    ) -> None:
+        """A tensor that starts with the bytes of `old`: that itself, if a session can spare it."""
+        references, after = self.compute(op.get_field, old, Field.REFERENCES), self.register()
+        with self.skipped(op.jump_if_equal, references, HELD):
+            self.allocate(tensor, dtype, shape, size)
+            fields = (tensor, Field.DATA), (old, Field.DATA), (old, Field.BYTES)
+            self.emit(op.copy, *(self.compute(op.get_field, *x) for x in fields))
+            self.jump(after)
+        with self.skipped(op.jump_unless_less, self.compute(op.get_field, old, Field.ROOM), size):
+            self.request(scope, lambda vm: vm.lent[vm.registers[old]].reserve(vm.value_of(size)))
+        self.emit(op.move, tensor, self.retained(old))
+        for field, value in enumerate((size, *shape), Field.BYTES):
+            self.emit(op.set_field, tensor, field, value)
+        self.here(after)
+
     def move_to_output(self, tensor: Register, scope: Scope) -> None:
         """The same for a tensor that has its room already, but no elements yet."""
         size = self.compute(op.get_field, tensor, Field.BYTES)
@@ -165,7 +188,10 @@ class Linked(Machine):
 
     def put(self, register: Register, value: Any) -> None:
         """Give a paused run a value."""
-        lent = value if type(value) is Held else Lent(value)
+        if type(lent := value) is Held:
+            lent.header[0] = HELD  # Its references, by number: this runs for every cache.
+        else:
+            lent = Lent(value)
         self.lent[lent.address], self.registers[register] = lent, lent.address
 
     def view(self, registers: Sequence[Register]) -> list[Any]:

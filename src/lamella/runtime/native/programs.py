@@ -9,7 +9,6 @@ from lamella.backends.cpu.table import Entry
 from lamella.backends.cpu.vm import instructions as op
 from lamella.backends.cpu.vm.assembler import Register
 from lamella.backends.cpu.vm.layout import Field
-from lamella.graph import DType
 from lamella.runtime.native.calls import Linked, Scope
 
 
@@ -43,7 +42,7 @@ class BoundTable:
         vm, program = self._vm, self._program
         for place, (tensor, form) in enumerate(zip(outputs, self._outputs, strict=False)):
             if place in program.in_place:
-                self._reuse(tensor, *form, inputs[program.in_place[place]], scope)
+                vm.allocate_from(tensor, *form, inputs[program.in_place[place]], scope)
             elif place in scope.returned:
                 vm.allocate_output(tensor, *form, scope, scope.returned[place])
             else:
@@ -61,20 +60,3 @@ class BoundTable:
         for tensor, dtype, rank in bounded:
             size = vm.product(dtype.itemsize, [vm.size(tensor, axis) for axis in range(rank)])
             vm.emit(op.set_field, tensor, Field.BYTES, size)
-
-    def _reuse(
-        self,
-        tensor: Register,
-        dtype: DType,
-        shape: Sequence[int],
-        size: int,
-        state: Register,
-        scope: Scope,
-    ) -> None:
-        """A second header over the memory of one of the run's inputs, which keeps its own sizes."""
-        vm = self._vm
-        with vm.skipped(op.jump_unless_less, vm.compute(op.get_field, state, Field.ROOM), size):
-            vm.request(scope, lambda vm: vm.lent[vm.registers[state]].reserve(vm.value_of(size)))
-        vm.allocate(tensor, dtype, shape, 0)
-        vm.emit(op.set_field, tensor, Field.BYTES, size)
-        vm.emit(op.set_field, tensor, Field.DATA, vm.compute(op.get_field, state, Field.DATA))

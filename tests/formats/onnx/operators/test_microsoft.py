@@ -138,6 +138,7 @@ ATTENTIONS = [
     cached(1, 4, [5, 2], smooth_softmax=1),
     cached(5, 0, [5], extras=[None] * 4 + [normal(4) * 3], local_window_size=2, softcap=2.0),
     cached(1, 6, [7, 4], extras=[None] * 3 + [(2, 1, 1, 7), (4,)], smooth_softmax=1),
+    cached(40, 0, [40, 33], extras=[None] * 4 + [np.float32([-np.inf, 0, 3, 200])]),
 ]
 
 

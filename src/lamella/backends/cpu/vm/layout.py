@@ -6,6 +6,7 @@ from lamella.backends.memory import ALIGNMENT
 
 SIZE_CLASSES = 64  # A block of class n has 2**n bytes.
 IMMORTAL = 1 << 62  # The reference count of an object whose memory is not the heap's.
+HELD = 1 << 61  # The same for a session's tensor that has one reference, and so may be updated.
 
 
 class Special(IntEnum):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from array import array
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,12 @@ class Sizes(list[int]):
 class Held(Lent):
     """A tensor of a session's state. It owns its array, which runs may update in place."""
 
-    __slots__ = ()
+    __slots__ = ("_settled",)
 
     def __init__(self, value: Array) -> None:
         super().__init__(value)
         self.header[Field.ROOM] = self.value.nbytes
+        self._settled = self.header[4:]  # Its `Sizes` between runs.
 
     @property
     def array(self) -> Array:
@@ -103,7 +105,24 @@ class Held(Lent):
 
     def shorten(self, length: int) -> None:
         """Along the first axis."""
-        self.header[Field.BYTES], self.header[Field.SIZES] = self.array[:length].nbytes, length
+        array = self.array[:length]
+        self.resize(Sizes([array.nbytes, *array.shape]))
+
+    def slide(self, first: int, length: int) -> None:
+        """Keep this many entries of the first axis from `first` on, with zeros for any lacking.
+
+        Only its start moves, until `reserve` finds no room ahead.
+        """
+        count, *others = self.header[Field.SIZES :]
+        stride = prod(others) * _types[self.header[Field.FORM] >> TYPE_SHIFT].itemsize
+        first, size = min(first, count), length * stride
+        self.value, left = self.value.reshape(-1).view(np.uint8)[first * stride :], count - first
+        self.header[Field.DATA] += first * stride
+        self.header[Field.ROOM], self.header[Field.BYTES] = len(self.value), left * stride
+        if len(self.value) < size:
+            self.reserve(size)
+        self.value[left * stride : size] = 0
+        self.resize(Sizes([size, length, *others]))
 
     def sizes_in(self, address: int) -> Sizes | None:
         """If an object is this one after an update in place, its sizes."""
@@ -113,7 +132,11 @@ class Held(Lent):
         return Sizes(other[4 : len(header)])
 
     def resize(self, sizes: Sizes) -> None:
-        self.header[4:] = array("q", sizes)
+        self.header[4:] = self._settled = array("q", sizes)
+
+    def restore_sizes(self) -> None:
+        """Undo what a run has appended."""
+        self.header[4:] = self._settled
 
 
 def read(address: int, *, copy: bool = True) -> Any:

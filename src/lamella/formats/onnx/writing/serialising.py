@@ -5,6 +5,7 @@ from collections import Counter
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from lamella.formats.onnx.ordering import outer_names
+from lamella.formats.onnx.spelled import mark
 from lamella.formats.onnx.writing.schemas import add_attributes
 from lamella.formats.onnx.writing.values import DraftNode, Graph, Value
 from lamella.graph import Array, Kind
@@ -45,8 +46,13 @@ class Serialiser:
 
     def fill(self, proto: GraphProto, graph: Graph) -> None:
         proto.input.extend(map(self._declare, graph.inputs))
+        producers: dict[str, NodeProto] = {}
         for node in graph.nodes:
-            self._fill_node(proto.node.add(), node)
+            self._fill_node(filled := proto.node.add(), node)
+            producers.update(dict.fromkeys(filled.output, filled))
+            if node.spells and all(x in self._names for x in node.spells[1]):
+                inputs = [self._names[x] for x in node.spells[1]]
+                mark(filled, node.spells[0], inputs, producers, self.initializers.get)
         proto.output.extend(map(self._declare, graph.outputs))
 
     def _fill_node(self, proto: NodeProto, node: DraftNode) -> None:
@@ -78,7 +84,7 @@ class Serialiser:
         if key not in self._stored:
             self._stored[key] = self._tensors.take(value.name, "constant")
             self.initializers[self._stored[key]] = value.constant
-        return self._stored[key]
+        return self._names.setdefault(value, self._stored[key])
 
     def _declare(self, value: Value) -> ValueInfoProto:
         proto = ValueInfoProto(name=self._name(value))

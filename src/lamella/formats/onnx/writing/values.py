@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +88,7 @@ class DraftNode:
     kept: bool = False  # Whether the user made it, so that it stays even if nothing reads it.
     original: Any = None  # For an operator that is only passed on: its NodeProto.
     captures: Mapping[str, Value] = field(default_factory=dict)  # What that one's graphs read.
+    spells: tuple[Any, Sequence[Value]] | None = None  # A layer that it ends, and its inputs.
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ import numpy as np
 from lamella import layers
 from lamella.errors import LamellaError, UnsupportedError
 from lamella.formats.onnx.operators.casts import UNROUNDED
+from lamella.formats.onnx.spelled import SPELLED
 from lamella.formats.onnx.writing.custom import write_custom
 from lamella.formats.onnx.writing.draft import WRITERS, Draft
 from lamella.formats.onnx.writing.routing import where_alive
@@ -86,6 +87,8 @@ def _write(draft: Draft, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
         value.name = slot.name
     if results and results[0].node:
         results[0].node.name, results[0].node.kept = layer.name, named or layer.is_stateful
+        if type(layer) in SPELLED and not guarded and len(draft.graph.nodes) > start + 1:
+            results[0].node.spells = layer, inputs
     return results
 
 

@@ -13,6 +13,7 @@ from lamella.formats.construction import ENDLESS, Builder, Operand, Outputs
 from lamella.formats.openvino.document import number
 from lamella.formats.openvino.model import build_graph
 from lamella.formats.openvino.node import OpenVinoNode, operator
+from lamella.formats.openvino.operators.variables import add_with_state
 from lamella.graph import OutputSlot
 from lamella.layers.rules import require
 
@@ -57,7 +58,7 @@ def branch(node: OpenVinoNode) -> Outputs:
         results = build_graph(graph, given)
         mappings = _mappings(node, f"{side}_port_map/output")
         bodies.append(body.close([_result(results, mapping.layer) for mapping in mappings]))
-    return node.add_many(layers.If(*bodies), node.input(0), *node.inputs)
+    return add_with_state(node, layers.If(*bodies), node.input(0), *node.inputs)
 
 
 @operator("Loop", "TensorIterator")
@@ -104,7 +105,8 @@ def loop(node: OpenVinoNode) -> Outputs:
         limits.append(node.apply("where", node.apply("less", count, 0), ENDLESS, count))
     require(bool(limits), "it iterates over none of its inputs")
     captures = (node.input(_input_of(node, mapping)) for mapping in fixed)
-    outputs = node.add_many(layer, node.apply("minimum", *limits), condition, *starts, *captures)
+    most = node.apply("minimum", *limits)
+    outputs = add_with_state(node, layer, most, condition, *starts, *captures)
     stacks = iter(zip(outputs[len(carried) :], axes, strict=True))
     return [
         outputs[carried.index(mapping.layer)]

@@ -50,6 +50,7 @@ class Head:
     ) -> None:
         code, x = scoring.code, scoring.operands
         self.code, self.scoring, self.sample, self.packed = code, scoring, sample, packed
+        self.number = head
         (self.keys, self.key_stride), (self.values, self.value_stride) = rows
         self.q, self.output = (at(code, view, sample, head) for view in (x.q, x.output))
         self.q_stride, self.output_stride = (code.size(y.strides[2]) for y in (x.q, x.output))
@@ -76,8 +77,9 @@ class Head:
             for column in columns:
                 (output + d * block + column).store((skipped + d).load().splat(lanes.width))
 
-        maxima = [Variable(self.scoring.splat(-math.inf)) for _ in columns]
-        totals = [Variable(self.scoring.splat(0)) for _ in columns]
+        sink = self.scoring.first_score(self.number)
+        weight = self.scoring.first_weight(self.number, sink)
+        maxima, totals = ([Variable(x.splat(lanes.width)) for _ in columns] for x in (sink, weight))
         position, stop = code.variable(lowest), code.variable(reach)
         for leave in code.forever():
             start = position.value
@@ -171,7 +173,7 @@ class Head:
         ):
             for n in code.range(*span):
                 for d, lanes in code.vectors(size):
-                    total.value += abs((rows + (n * stride + d)).load(lanes))
+                    total.value += abs((rows + (n * stride + d)).load(lanes).cast(F32))
         is_blind = concatenated([largest.value <= -(_LARGE**2) for largest in maxima])
         is_tame = total.value.reduce_lanes(Value.__add__) < _LARGE
         return is_tame & ~is_blind.any()
@@ -231,7 +233,7 @@ class Head:
             if scoring.layer.causal != Causality.NONE:
                 visible = scoring.causal_end(smaller(next_query, self.queries) - 1)
                 for key in code.range(visible, scoring.key_count):
-                    value = (self.values + key * self.value_stride + d).load(lanes)
+                    value = (self.values + key * self.value_stride + d).load(lanes).cast(F32)
                     total.value = value.fma(0, total.value)
             (sums + d).store(total.value)
         return sums

@@ -145,7 +145,7 @@ class Chunk:
                 for n, row, column in zip(numbers, rows, zip(*totals, strict=True), strict=True):
                     if not isinstance(d, int) or d % _LINE == 0:
                         (ahead + (n * stride + d)).prefetch()
-                    vector = (row + d).load(lanes)
+                    vector = (row + d).load(lanes).cast(F32)
                     for factor, total in zip(factors, column, strict=True):
                         total.value = factor.fma(vector, total.value)
             for own, line in zip(sums, totals, strict=True):
@@ -194,7 +194,7 @@ class Chunk:
             for n in code.range(smaller(self.stop - key, whole.width)):
                 for d, _ in columns[:: max(_LINE // whole.width, 1)]:
                     (ahead + (n * stride + d)).prefetch()
-                vectors = [(first + (n * stride + d)).load(lanes) for d, lanes in columns]
+                vectors = [(first + (n * stride + d)).load(lanes).cast(F32) for d, lanes in columns]
                 for row, line in zip(weights, totals, strict=True):
                     weight = (row + n).load().splat(whole.width)
                     for vector, total in zip(vectors, line, strict=True):
@@ -240,9 +240,10 @@ def merge(scoring: Scoring, chunks: Chunks, unit: Int) -> None:
     place = unravel(unit, code.sizes(partials.shape[:3]))
     first, output = at(code, partials, *place), at(code, scoring.operands.output, *place)
     count, stride, size = code.sizes([*partials.shape[3:], partials.shape[4] - _LINE])
-    largest, total = (Variable(code.constant(x, F32)) for x in (-math.inf, 0))
+    largest = Variable(scoring.first_score(place[1]))
     for n in code.range(count):
         largest.value = higher(largest.value, (first + (n * stride + size)).load())
+    total = Variable(scoring.first_weight(place[1], largest.value))
     rescales = code.scratch(partials.shape[3] * minimum(partials.shape[2], 1))
     for n in code.range(count):
         statistics = first + (n * stride + size)

@@ -36,12 +36,14 @@ def attend(builder: CpuBuilder, layer: Attention, inputs: Sequence[View], dtype:
     q, keys, values = (contiguous(builder, view) for view in inputs[:3])
     batch, _, queries, depth = q.shape
     count = len(inputs) - (layer.bound_count if isinstance(layer, BoundedAttention) else 0)
-    masks = [mask.broadcast((*q.shape[:3], keys.shape[2])) for mask in inputs[3:count]]
+    sinks, masks = layer.sinks_and_masks(inputs[:count])
+    sinks = [sink.broadcast(q.shape[1:2]) for sink in sinks]
+    masks = [mask.broadcast((*q.shape[:3], keys.shape[2])) for mask in masks]
     bounds = [bound.broadcast((batch, queries)) for bound in inputs[count:]]
     # Heads lie side by side in each token, as the product that follows wants them.
     output = View.dense((*q.shape[:3], values.shape[3]), dtype, (0, 2, 1, 3))
     attributes = {field.name: getattr(layer, field.name) for field in fields(Attention)}
-    x = Operands(attributes, q, keys, values, output, masks, bounds)
+    x = Operands(attributes, q, keys, values, output, sinks, masks, bounds)
 
     shape = hint(keys.shape[2]), hint(queries), hint(depth)
     # Packing keys and values takes about as long as a vector of queries does.
@@ -91,7 +93,7 @@ def _copy(code: Kernel, x: Operands, dense: Sequence[View], sample: Int, piece: 
             for head in code.range(code.size(source.shape[1])):
                 row, into = (at(code, view, sample, head, key) for view in (source, target))
                 for d, lanes in code.vectors(code.size(source.shape[3])):
-                    (into + d).store((row + d).load(lanes), lanes)
+                    (into + d).store((row + d).load(lanes).cast(F32), lanes)
 
 
 def _write_second(

@@ -37,11 +37,11 @@ def pack_keys_and_values(
                 into = row(packed_keys, key)
                 (into + (code.size(depth) - multiple)).store(code.constant(0, F32, multiple))
                 for d, lanes in code.vectors(code.size(keys.shape[3])):
-                    (into + d).store((row(keys, smaller(key, last)) + d).load(lanes))
+                    (into + d).store((row(keys, smaller(key, last)) + d).load(lanes).cast(F32))
             numbers = [code.integer(first + lane) for lane in range(width)]
             rows = [(n <= last, row(values, smaller(n, last))) for n in numbers]
             for d, lanes in code.vectors(code.size(values.shape[3])):
-                square = [exists.select((start + d).load(lanes), 0) for exists, start in rows]
+                square = [exists.select((x + d).load(lanes).cast(F32), 0) for exists, x in rows]
                 for lane, vector in enumerate(transposed(square)):
                     (row(packed_values, d + lane) + first).store(vector)
     return packed_keys, packed_values

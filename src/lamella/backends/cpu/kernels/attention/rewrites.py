@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 
-from lamella.backends.cpu.codegen.values import F16, F32
+from lamella.backends.cpu.codegen.values import F16, F32, I8
 from lamella.formula.expression import INDEX
 from lamella.graph import Network, OutputSlot, TensorDescription, constant_value
 from lamella.graph.rewriter import Edit
@@ -28,7 +28,7 @@ def adapt_attention(network: Network) -> None:
     if any(isinstance(layer, Attention) for layer in network):
         rewriter = Rewriter(network)
         rewriter.sweep(bound_keys)
-        rewriter.sweep(read_float16)
+        rewriter.sweep(read_narrow_cache)
         network.remove_unused()
 
 
@@ -52,12 +52,12 @@ def bound_keys(layer: Attention) -> bool:
 
 
 @rewrite(Attention)
-def read_float16(layer: Attention) -> bool:
-    """Kernels widen a float16 cache as they load it, where a Cast would copy all of it."""
+def read_narrow_cache(layer: Attention) -> bool:
+    """Kernels widen a float16 or int8 cache as they load it, where a Cast would copy all of it."""
     casts = [x.layer for x in layer.sources[1:3]]
     if layer.sources[0].described.dtype != F32:
         return False
-    if not all(type(x) is Cast and x.sources[0].described.dtype == F16 for x in casts):
+    if not all(type(x) is Cast and x.sources[0].described.dtype in (F16, I8) for x in casts):
         return False
     for slot, cast in zip(layer.inputs[1:3], casts, strict=True):
         slot.connect(cast.sources[0])

@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     keys: View
     values: View
     output: View
+    sinks: Sequence[View]  # If there are any, one vector with an element for each head.
     masks: Sequence[View]  # Each is [batch, heads, queries, keys].
     bounds: Sequence[View]  # Each is [batch, queries]; see `BoundedAttention`.
 
@@ -73,6 +74,18 @@ class Scoring:
         for mask, fill in zip(masks, self.fills, strict=True):
             score = score + mask if fill is None else mask.cast(BOOL).select(score, fill)
         return score
+
+    def first_score(self, head: Int) -> Value:
+        """Where a running maximum starts: at the head's sink."""
+        if not self.operands.sinks:
+            return self.code.constant(-math.inf, F32)
+        return at(self.code, self.operands.sinks[0], head).load()
+
+    def first_weight(self, head: Int, largest: Value) -> Value:
+        """Where the total of the weights starts, given their maximum."""
+        if not self.operands.sinks:
+            return self.code.constant(0, F32)
+        return maths.exp(self.first_score(head) - finite(largest)) * self.weight_scale
 
     def normaliser(self, total: Value) -> Value:
         """One over the weights' sum. With no weight at all, the result is NaN or zero."""

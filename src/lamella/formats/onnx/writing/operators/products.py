@@ -26,7 +26,7 @@ def matmul(draft: Draft, layer: layers.MatMul, a: Value, b: Value, *bias: Value)
 @writes(layers.Attention)
 def attention(draft: Draft, layer: layers.Attention, *inputs: Value) -> Value:
     """Spelled out, as exporters do. ONNX's own Attention is newer than many runtimes."""
-    (q, k, v), masks = map(draft.widen, inputs[:3]), inputs[3:]
+    (q, k, v), (sinks, masks) = map(draft.widen, inputs[:3]), layer.sinks_and_masks(inputs)
     k, v = (_for_each_head(draft, x, q) for x in (k, v))
     scores = draft.add("MatMul", q, draft.add("Transpose", k, perm=[0, 1, 3, 2]))
     head_size = q.size(3)
@@ -50,7 +50,13 @@ def attention(draft: Draft, layer: layers.Attention, *inputs: Value) -> Value:
             last = draft.add("Add", last, draft.add("Sub", keys, queries))
         seen = draft.add("LessOrEqual", draft.count_to(keys), last)
         scores = draft.apply("Where", seen, scores, -math.inf)
+    if sinks:
+        rows = draft.join(draft.add("Shape", q, end=3), [1])
+        column = draft.add("Expand", draft.widen(draft.add("Unsqueeze", sinks[0], [1, 2])), rows)
+        scores = draft.add("Concat", scores, column, axis=3)
     weights = draft.add("Softmax", scores, axis=-1)
+    if sinks:
+        weights = draft.add("Slice", weights, [0], [-1], [3])
     if layer.zero_nan_weights:
         weights = draft.apply("Where", draft.add("IsNaN", weights), 0, weights)
     elif layer.zero_masked_rows:
