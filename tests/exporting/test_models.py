@@ -223,3 +223,13 @@ def test_without_the_extra_only_an_object_file_is_made(tmp_path, monkeypatch):
         lamella.export(dense_relu()[0], tmp_path)
     for _ in range(2):  # An export may replace an earlier one.
         assert lamella.export(dense_relu()[0], tmp_path, link=False)[0].stem == "model"
+
+
+@slow
+def test_tied_embeddings_are_in_the_weights_once(tmp_path):
+    table, network = normal(1000, 64), lamella.Network()
+    rows = network.add(layers.Gather(), table, network.add_input("ids", (None,), "int64"))
+    network.add_output("y", network.add(layers.MatMul(), rows, table.T.copy()))
+    check(network, tmp_path, [{"ids": np.array([0, 999, -2])}])
+    (weights,) = tmp_path.rglob("*.weights")
+    assert weights.stat().st_size < 1.2 * table.nbytes

@@ -21,9 +21,10 @@ import shutil
 import struct
 import sys
 import time
+import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -44,6 +45,7 @@ _HEADER = struct.Struct("<32sQQI")
 
 _File = tuple[Path, os.stat_result]
 _read_only = ContextVar("read_only", default=False)
+_mapped = weakref.WeakValueDictionary[int, mmap.mmap]()  # The entries in use, by identity.
 
 
 class Usage(NamedTuple):
@@ -160,6 +162,20 @@ def store(namespace: str, key: str, value: object) -> None:
             _delete(old)
         if total >= _MAPPED_BYTES and (status := path.stat()).st_ino == inode:
             _write_stamp(path, status)
+    release(arrays)
+
+
+def release(arrays: Iterable[object]) -> None:
+    """Take the entries that these arrays lie in out of memory, until a page is next touched."""
+    for owner in {id(_owner(array)) for array in arrays}:
+        if (entry := _mapped.get(owner)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+            with contextlib.suppress(OSError):  # The process has locked its memory.
+                entry.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(array: object) -> object:
+    base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return array if base is None else _owner(base)
 
 
 def prune(namespace: str, most_bytes: int = MOST_BYTES) -> Usage:
@@ -237,7 +253,9 @@ def _delete(path: Path) -> bool:
 
 def _contents(file: BinaryIO, size: int) -> memoryview:
     if size >= _MAPPED_BYTES:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        _mapped[id(mapped)] = mapped
+        return memoryview(mapped)
     # A map holds a file descriptor, which many small engines would run out of.
     block = allocate(size)
     file.seek(0)

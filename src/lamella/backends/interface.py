@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -61,6 +61,8 @@ class Settings:
     angle_outputs: tuple[int, ...] = ()  # A subgraph's outputs that feed a sine, and stay float32.
     # Inputs that nothing needs afterwards, each with an output that may take over its memory.
     donated: tuple[tuple[int, int], ...] = ()
+    # Notes that a back end keeps from one of an engine's plans to the next: how it packed weights.
+    layouts: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class BoundProgram(ABC):

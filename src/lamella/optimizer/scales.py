@@ -21,6 +21,7 @@ from lamella.optimizer.affine import Affine, Channels, affine_after, as_affine
 from lamella.optimizer.matching import finish, frozen, is_described
 from lamella.optimizer.ranks import Rank, keeps_shape, rank_of
 from lamella.optimizer.rewrite import Declined, expect, need, rewrite
+from lamella.optimizer.tied import is_tied
 
 Product: TypeAlias = Convolution | TransposedConvolution | MatMul
 
@@ -62,6 +63,7 @@ def fold_scale_after(layer: Product) -> bool:
     effect, chain = affine_after(output, _channels(layer, weights, weights.output_axis, output))
     if not chain:
         return False
+    expect(not (effect.scales and is_tied(layer, weights.original)), "it would copy tied weights")
     bias = effect.shift if weights.bias is None else weights.bias * effect.scale + effect.shift
     scaled = weights.scaled(effect.scale, weights.output_axis) if effect.scales else None
     rest = [_narrowed(bias, weights.original.dtype)] if bias.any() else []
@@ -91,6 +93,7 @@ def fold_scale_before(layer: Product) -> bool:
     if not chain:
         return False
     expect(old.reader_count == 1 or not total.scales, "it would copy weights that are shared")
+    expect(not (total.scales and is_tied(layer, weights.original)), "it would copy tied weights")
     scaled = weights.scaled(total.scale, weights.input_axis) if total.scales else None
     rest: list[OutputSlot | Array] = list(layer.sources[2:])
     if total.shifts:

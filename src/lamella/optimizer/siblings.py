@@ -12,6 +12,7 @@ from lamella.layers.elementwise import Pointwise
 from lamella.optimizer.matching import constant_values, frozen, sole_reader
 from lamella.optimizer.rewrite import expect, rewrite
 from lamella.optimizer.scales import weights_of
+from lamella.optimizer.tied import is_tied
 
 
 @rewrite(Layer)
@@ -42,7 +43,7 @@ def _family(layer: Layer) -> Hashable | None:
         return None
     weights = found.original
     if isinstance(layer, MatMul):
-        return weights.dtype, len(weights)
+        return None if is_tied(layer, weights) else (weights.dtype, len(weights))
     if layer.groups != 1 or set(weights.shape[2:]) != {1}:
         return None
     return weights.dtype, weights.shape[1:], repr(layer.attributes)

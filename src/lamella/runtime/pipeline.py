@@ -23,7 +23,7 @@ from lamella import debug, forks, limits, stopping
 from lamella.backends import Backend, Program, Progress, Settings, cache
 from lamella.collector import collecting_seldom
 from lamella.errors import InputError, ModelError
-from lamella.graph import Network, Origin, TensorDescription
+from lamella.graph import Constant, Network, Origin, TensorDescription
 from lamella.graph.specialise import specialise, unify_sizes
 from lamella.layers import StandIn
 from lamella.limits import Limits
@@ -32,6 +32,7 @@ from lamella.optimizer.custom_fusion import detach_all
 from lamella.optimizer.duplicates import merge_duplicates
 from lamella.optimizer.float16 import widen_at_plan_edges, widen_float16
 from lamella.optimizer.rewrite import Rewriter
+from lamella.optimizer.tied import share_tied
 from lamella.runtime.bodies import steered
 from lamella.runtime.edges import (
     OutputForm,
@@ -71,6 +72,7 @@ class Pipeline:
         self.fallbacks: dict[tuple[str, tuple[str, ...]], Fallback] = {}
         self.angles: set[Origin] = set()  # Nodes that feed a sine; see `backends/angles.py`.
         self.updates: set[int] = set()  # The GUIDs of the layers that update a session's state.
+        self.layouts: dict[Any, Any] = {}  # See `Settings`.
         self.crashed = False  # A back end failed. That may not recur, so nothing is cached.
         self.has_private_plans = (
             False  # Made for a run's values, so the engine is not stored again.
@@ -92,6 +94,8 @@ class Pipeline:
         if self.settings.fusion and self.backends[0].multiplies_integers:
             use_integers(network)  # Inferring shapes would fold quantised weights into floats.
         self.fit_blocks(network)
+        if self.backends[0].name == "cpu":
+            share_tied(with_bodies(network))
 
     def fit_blocks(self, network: Network) -> None:
         """Keep weights in blocks only for a back end that has kernels for them."""
@@ -155,6 +159,8 @@ class Pipeline:
         self.plans_made += 1
         plans.wanted = plan.wanted
         plans.add(plan)
+        # A stored network's weights have been read for packing, and runs read only the packed ones.
+        cache.release(x.value for x in with_bodies(plans.network) if isinstance(x, Constant))
         return plan
 
     def infer_shapes(
@@ -250,7 +256,9 @@ class Pipeline:
         origins = enumerate(edge.sources[0].layer.origins for edge in subgraph.network.outputs)
         angles = tuple(index for index, own in origins if not self.angles.isdisjoint(own))
         donated = _donated(subgraph, self.updates)
-        settings = replace(self.settings, angle_outputs=angles, donated=donated)
+        settings = replace(
+            self.settings, angle_outputs=angles, donated=donated, layouts=self.layouts
+        )
         try:
             program = subgraph.backend.prepare(subgraph.network, settings, progress)
         except Exception as error:
@@ -263,7 +271,7 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the cache. The counts start again."""
-        state = {"fallbacks": self.fallbacks, "angles": self.angles, "updates": self.updates}
+        state = {x: vars(self)[x] for x in ("fallbacks", "angles", "updates", "layouts")}
         return Pipeline, (self.backends, self.settings, self.limits), state
 
 

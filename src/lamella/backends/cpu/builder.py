@@ -38,6 +38,7 @@ class CpuBuilder(ProgramBuilder[Kernel]):
         super().__init__("cpu", settings)
         self.target, self._compiler = target, Compiler()
         self._written: dict[bytes, Kernel] = {}  # By recipe.
+        self.paired: dict[object, Any] = {}  # Balancing weights takes a copy, so it is done once.
         self._kept: dict[int, object] = {}
         self._members: list[Kernel] = []  # Of chains, which have no steps of their own.
         self._free: Array = np.empty(0, np.uint8)

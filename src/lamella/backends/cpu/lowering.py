@@ -1,6 +1,6 @@
 """Which generator writes each layer's kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from lamella import layers
@@ -15,6 +15,7 @@ from lamella.backends.cpu.kernels.convolution import FEW_CHANNELS, convolve
 from lamella.backends.cpu.kernels.extremes import is_one_of_both, row_extremes
 from lamella.backends.cpu.kernels.formula import arranged, assign
 from lamella.backends.cpu.kernels.gemm.blocks import multiply_blocks
+from lamella.backends.cpu.kernels.gemm.tied import table_in_panels
 from lamella.backends.cpu.kernels.matmul import multiply
 from lamella.backends.cpu.kernels.operators import generator_for
 from lamella.backends.cpu.kernels.recurrent import recur
@@ -28,11 +29,11 @@ from lamella.backends.generating.fusion import Epilogue, Role
 from lamella.backends.generating.lowering import Lowering
 from lamella.backends.generating.scatter import scatter
 from lamella.backends.generating.views import View
-from lamella.formula.expression import Axis, Expression
-from lamella.graph import Constant, Layer, Network, OutputSlot
+from lamella.formula.expression import Axis, Expression, Tensor
+from lamella.graph import Constant, DType, Layer, Network, OutputSlot, constant_value
+from lamella.optimizer.float16 import widens_weights
+from lamella.optimizer.tied import LEAST_TABLE, tables_of
 from lamella.sizes import hint, product
-
-_LEAST_TABLE = 1 << 14  # Elements. A smaller table of embeddings is not worth storing as fp16.
 
 
 class CpuLowering(Lowering[CpuBuilder]):
@@ -45,6 +46,8 @@ class CpuLowering(Lowering[CpuBuilder]):
         )
         self._extremes: dict[OutputSlot, dict[str, View]] = {}
         self._images: dict[tuple[OutputSlot, int], View] = {}  # By the axis of their channels.
+        self._tables = {x.outputs[0]: x for x in tables_of(network)}  # Those not yet read.
+        self._tied: dict[OutputSlot, Tensor | None] = {}
         self.least_channels, precision = builder.target.lanes, builder.settings.precision
         if precision == Precision.FP16:
             self.narrow_type = F16
@@ -70,14 +73,37 @@ class CpuLowering(Lowering[CpuBuilder]):
         return source.described.dtype == F32 or source.described.dtype.itemsize <= 2
 
     def weights(self, layer: Constant) -> View:
-        view = super().weights(layer)
+        view, dtype = super().weights(layer), self._type_of(layer)
+        return (
+            view if dtype == view.dtype else arranged(self.builder, view, range(view.rank), dtype)
+        )
+
+    def _type_of(self, layer: Constant) -> DType:
         # Products pack their own weights. Tables of embeddings are the other large ones.
         table = all(isinstance(slot.layer, layers.Gather) for slot in layer.outputs[0].readers)
-        large = view.dtype == F32 and layer.value.size >= _LEAST_TABLE
+        large = layer.value.dtype == F32 and layer.value.size >= LEAST_TABLE
         table = table and layer.outputs[0] not in self._angles
-        if self.narrow_type is F16 and table and large and fits_fp16(layer.value):
-            return arranged(self.builder, view, range(view.rank), F16)
-        return view
+        narrow = self.narrow_type is F16 and table and large and fits_fp16(layer.value)
+        return F16 if narrow else layer.value.dtype
+
+    def _tensor(self, slot: OutputSlot) -> Tensor:
+        if table := self._tables.pop(slot, None):
+            self._tied[slot] = next(filter(None, self._in_heads(table)), None)
+        return self._tied.get(slot) or super()._tensor(slot)
+
+    def _in_heads(self, table: Constant) -> Iterator[Tensor | None]:
+        """The table as it lies in the packed weights of each product that may be tied to it."""
+        for head in (x for x in self.network if isinstance(x, layers.MatMul)):
+            a, b = head.sources[:2]
+            b = b.layer.sources[0] if widens_weights(b.layer) else b
+            matrix, flipped = constant_value(b), b.layer is not table
+            rows = table.value if flipped else table.value.T
+            if matrix is None or matrix.T.shape != rows.shape or (matrix[:, 0] != rows[0]).any():
+                continue
+            m = product(a.described.shape[:-1])
+            with self._precision_of(head):
+                found = table_in_panels(self.builder, rows, self._type_of(table), self._view(b), m)
+            yield found if flipped or found is None else _transposed(found)
 
     def assign(self, name: str, target: View, axes: Sequence[Axis], value: Expression) -> None:
         assign(self.builder, name, target, axes, value)
@@ -162,6 +188,10 @@ class CpuLowering(Lowering[CpuBuilder]):
 
 def _has_complex_numbers(layer: Layer) -> bool:
     return any(slot.described.dtype in PARTS for slot in (*layer.sources, *layer.outputs))
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return Tensor(x.shape[::-1], x.dtype, lambda i: x[i[::-1]])
 
 
 def _is_short_integer(x: View) -> bool:

@@ -33,6 +33,8 @@ _ALL_WORDS = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B").c
 
 # Packed weights by their keys, so that all plans and engines of one model share them.
 packed_weights: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
+# Those that runs read. Two cache entries may each map a copy, and then only the first is touched.
+_read_weights: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
 
 
 def address_of(array: Array) -> int:
@@ -50,11 +52,16 @@ class _Loaded:
 
     def __init__(self, program: "CpuProgram") -> None:
         self.code = [machine.load(code) for code in program.code]
-        for key, array in program.weights:
-            packed_weights[key] = array  # A program from the cache has copies of its own.
+        # A constant that was neither packed nor stored is the user's array, and is not handed on.
+        shared = (program.is_stored or not isinstance(key, str) for key, _ in program.weights)
+        program.weights = self._weights = [
+            (key, _read_weights.setdefault(key, array) if is_shared else array)
+            for (key, array), is_shared in zip(program.weights, shared, strict=True)
+        ]
+        packed_weights.update(self._weights)
         edges = program.input_count + len(program.output_forms)
         addresses = [0] * (program.first_edge + edges)
-        addresses += [array.ctypes.data for _, array in program.weights]
+        addresses += [array.ctypes.data for _, array in self._weights]
         self.addresses = np.array(addresses + [code.address for code in self.code], np.uint64)
 
 
@@ -97,6 +104,7 @@ class CpuProgram(GeneratedProgram[_Loaded, _Workspace]):
     """
 
     amx: object = None  # An `amx_check.Verdict`, if a kernel wanted AMX.
+    is_stored = False  # Whether it has come from the cache.
 
     def __init__(
         self,
@@ -122,6 +130,10 @@ class CpuProgram(GeneratedProgram[_Loaded, _Workspace]):
         arguments: list[Size] = [x for x in words if isinstance(x, Traced)]
         arguments += [memory.arena_bytes, *memory.offsets.values()]
         super().__init__(builder, memory, arguments, scratch)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, is_stored=True)
+        packed_weights.update(self.weights)  # For later plans, even if this one never runs.
 
     def bind(self, variables: Sequence[int]) -> "BoundCpuProgram":
         return BoundCpuProgram(self, variables)

@@ -7,6 +7,7 @@ import numpy as np
 
 TICKET_BYTES = 16
 _LARGE = 1 << 15  # Bytes.
+_HUGE = 16 << 20  # Such a weight has its own memory, to be freed if it proves to be a duplicate.
 _ALIGNMENT = 64
 # The tags of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _PATH = tuple(field << 3 | 2 for field in (7, 5, 9))
@@ -21,8 +22,10 @@ def split_weights(stream: BinaryIO, size: int) -> tuple[bytes, dict[bytes, memor
 
     def ticket_for(length: int) -> bytes:
         nonlocal free
-        start, ticket = -free.ctypes.data % _ALIGNMENT, os.urandom(TICKET_BYTES)
-        block, free = free[start : start + length].data, free[start + length :]
+        memory = np.empty(length + _ALIGNMENT, np.uint8) if length >= _HUGE else free
+        start, ticket = -memory.ctypes.data % _ALIGNMENT, os.urandom(TICKET_BYTES)
+        block = memory[start : start + length].data
+        free = free[start + length :] if memory is free else free
         weights[ticket] = block[: stream.readinto(block)].toreadonly()  # type: ignore[attr-defined]
         return ticket
 

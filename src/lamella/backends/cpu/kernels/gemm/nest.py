@@ -17,6 +17,7 @@ from lamella.backends.cpu.codegen.values import Int, larger, smaller
 from lamella.backends.cpu.kernel import Kernel
 from lamella.backends.cpu.kernels.epilogue import EpilogueWriter
 from lamella.backends.cpu.kernels.gemm import paired
+from lamella.backends.cpu.kernels.gemm.layout import choose_layout
 from lamella.backends.cpu.kernels.gemm.operands import Operands
 from lamella.backends.cpu.kernels.gemm.output import TileWriter
 from lamella.backends.cpu.kernels.gemm.packed import PackedOperands, TallOperands
@@ -43,11 +44,11 @@ def add_gemm(
     builder: CpuBuilder, name: str, gemm: Gemm, writer: EpilogueWriter, reach: Reach | None = None
 ) -> None:
     """Add the steps that compute a GEMM and its epilogue. `reach` is what each row of A reads."""
-    if weights := paired.choose(builder, gemm):
-        (gemm, reach), tile = paired.balance_a(builder, gemm, weights), weights.tile
+    tile, weights = choose_layout(builder, gemm)
+    if weights:
+        gemm, reach = paired.balance_a(builder, gemm, weights)
         builder.write(name, gemm.microkernel, _write_paired, gemm, weights, writer)
     else:
-        tile = gemm.microkernel.best_tile(builder.target, gemm.m, gemm.n)
         k_axes, nr = gemm.b.rank - len(gemm.batch) - 2, tile.vectors * builder.target.lanes
         if same(gemm.wanted, 1):
             panels = pack_b(builder, gemm.microkernel, gemm.b, k_axes, nr)
