@@ -107,9 +107,17 @@ def with_channels_last(
 
 def _activated(node: OnnxNode, x: OutputSlot, *parameters: float | None) -> OutputSlot:
     name = node.text("activation", "")
+    if name == "ParametricSoftplus":
+        return parametric_softplus(node, x, *(1.0 if p is None else p for p in parameters))
     if name and name not in _FUSED_ACTIVATIONS:
         raise UnsupportedError(f"the activation {name!r} is unknown")
     return node.activate(_FUSED_ACTIVATIONS[name], x, *parameters) if name else x
+
+
+def parametric_softplus(
+    node: OnnxNode, x: OutputSlot, alpha: float = 1.0, beta: float = 1.0
+) -> OutputSlot:
+    return node.linear(node.activate("softplus", node.linear(x, beta)), alpha)
 
 
 @microsoft("FusedMatMul", "TransposeMatMul")
