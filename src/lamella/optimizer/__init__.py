@@ -9,6 +9,7 @@ from lamella.optimizer.activations import recognise_gelu, recognise_silu
 from lamella.optimizer.attention import recognise_attention, share_repeated_heads
 from lamella.optimizer.barriers import with_barriers
 from lamella.optimizer.blocks import repack_int4, unpack_blocks
+from lamella.optimizer.channels_last import sink_channels_last
 from lamella.optimizer.constants import fold_constants
 from lamella.optimizer.custom_fusion import attach_following, detach_all
 from lamella.optimizer.duplicates import merge_duplicates
@@ -67,6 +68,7 @@ def optimize(network: Network, *, fusion: bool = True) -> None:
             rewriter.sweep(hoist_slice)
         # These come last, because the patterns above look for transposes where exporters put them.
         before = rewriter.applied
+        rewriter.sweep(sink_channels_last)
         rewriter.sweep(recognise_depth_to_space, hoist_transpose)
         rewriter.sweep(transpose_as_reshape)
         if rewriter.applied > before:

@@ -209,3 +209,14 @@ def test_an_input_with_too_many_channels_is_an_error():
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "channels"
     with pytest.raises(lamella.LamellaError, match="channels"):
         results(model.SerializeToString(), {"x0": np.ones((1, 40, 4, 5), np.float32)})
+
+
+def test_pools_with_their_channels_last():
+    def model(last):
+        g, where = Graph(), {"domain": "com.ms.internal.nhwc"} if last else {}
+        x = g.input(2, 5, 6, 3)
+        x = g.MaxPool(x if last else x.transpose(0, 3, 1, 2), kernel_shape=[2, 3], **where)
+        x = g.AveragePool(x, kernel_shape=[2, 1], **where)
+        return g.model(x if last else x.transpose(0, 2, 3, 1)), g.feed
+
+    assert_same(results(*model(True), backends=["reference"]), run(*model(False)), 1e-6)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from onnx import GraphProto, NodeProto
 
 from lamella.errors import ModelError, UnsupportedError
@@ -134,7 +135,7 @@ class Blocking:
     def _need_inputs(self, filters: Filters, x: str) -> None:
         """A convolution's weights are zero for the padding. Real channels come in fours."""
         last = filters.plain(self.block)[:, -self.block :]
-        used = int(last.any(axis=(0, 2, 3)).nonzero()[0].max(initial=0)) // 4 * 4 + 4
+        used = int(np.flatnonzero(last.any(axis=(0, 2, 3))).max(initial=0)) // 4 * 4 + 4
         self._join(x, needed=filters.stored.shape[1] - self.block + used)
 
     def _choose_block(self) -> int:

@@ -52,7 +52,7 @@ class _Copier:
     """Fills protobuf messages. Tables may point to the same data, so what is copied is counted."""
 
     def __init__(self, size: int) -> None:
-        self._left = 16 * size
+        self._left = 16 * size + (1 << 22)  # Names are stored once, however often they are used.
 
     def _spend(self, count: int) -> None:
         self._left -= count

@@ -271,3 +271,10 @@ def test_an_int4_decoder():
         assert_same(list(engine.run(feed).values()), expected, 1e-4)
         cache = expected[1:]
     assert "int4" in kernels(engine)
+
+
+def test_quantized_softmax_has_onnxruntimes_steps():
+    g, zero = Graph(), np.uint8(0)
+    x = g.input(value=g.random.integers(0, 256, (50, 3), np.uint8))
+    scales = np.float32(0.02), zero, np.float32(1 / 255), zero
+    check(finished(g, g.QLinearSoftmax(x, *scales, opset=13, **MICROSOFT)), "", g.feed)

@@ -85,5 +85,5 @@ def upsample(node: OnnxNode) -> Outputs:
 
 @DOMAINS["com.ms.internal.nhwc"].register(*_POOLS)
 def channels_last_pooling(node: OnnxNode) -> Outputs:
-    """The CPU provider writes these for float16 on Arm."""
+    """The CPU provider writes these for float16 on Arm. No file from there has been tried."""
     return with_channels_last(node, node.type, node.required(1))

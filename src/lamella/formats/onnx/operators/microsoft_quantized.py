@@ -52,12 +52,15 @@ def convolution(node: OnnxNode) -> Outputs:
 
 @microsoft("QLinearSoftmax")
 def softmax(node: OnnxNode) -> Outputs:
+    """onnxruntime multiplies by a whole number, which is 254 for the usual scale of 1 / 255."""
     x, axis = _dequantized(node, 0), node.integer("axis", -1)
     if node.integer("opset") >= 13 or axis == -1:
-        return _quantized(node, node.add(layers.Softmax(axis), x), 3)
-    rows = node.add(layers.Softmax(), node.add(layers.Flatten(axis), x))
-    y = node.reshape(rows, node.shape(x))
-    return _quantized(node, y, 3)
+        y = node.add(layers.Softmax(axis), x)
+    else:
+        rows = node.add(layers.Softmax(), node.add(layers.Flatten(axis), x))
+        y = node.reshape(rows, node.shape(x))
+    scale = node.apply("reciprocal", node.apply("floor", node.apply("reciprocal", node.input(3))))
+    return node.add(layers.Quantize(), y, scale, node.optional(4) or node.like(0, node.input(0)))
 
 
 @microsoft("QLinearConcat")
