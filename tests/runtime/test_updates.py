@@ -1,7 +1,6 @@
 """State that branches, loops and later plans update in place, against onnxruntime."""
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
@@ -65,7 +64,7 @@ FORMS = {
 QUICK = ("branch in loop", "before a branch", "later plan")
 
 
-def model_of(update, form):
+def model_of(update, form, reader=None):
     """The last step fails for a wrong `pick`, after the state has been updated."""
     shape = "1, 2, {}, 4" if update is appending else f"{ROWS}, 4"
     axis, rows = (2 if update is appending else 0), ", int64[2] rows = {2, 4}>"
@@ -74,7 +73,7 @@ def model_of(update, form):
           => (y, float[{shape.format("T")}] present) {CONSTANTS.replace(">", rows)} {{
         {IS_POSITIVE}
         {form}
-        y = Gather <axis = {axis}> (present, pick)
+        {reader or f"y = Gather <axis = {axis}> (present, pick)"}
       }}""")
 
 
@@ -108,6 +107,28 @@ def test_state_is_not_copied_and_a_failed_run_is_undone(form, update):
     assert session._engine.statistics.activation_bytes < 4 * ROWS  # A quarter of the state.
 
 
+READERS = {
+    "in a branch": branch(
+        lambda x, y: f"{y} = Gather <axis = 2> ({x}, pick)",
+        "present",
+        "y",
+        lambda x, y: f"{y} = Gather <axis = 2> ({x}, pick)",
+    ),
+    "after a branch": branch(lambda x, y: f"{y} = Identity({x})", "pick", "at_last")
+    + "y = Gather <axis = 2> (present, at_last)",
+    "in a later plan": """found = NonZero(pick)  places = Add(found, pick)
+        y = Gather <axis = 2> (present, places)""",
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_reader_in_another_program_gets_no_copy(reader):
+    model = model_of(appending, appending("past", "present"), READERS[reader])
+    session, places = follow(model, True, 4)
+    assert len(set(places)) == 1
+    assert session._engine.statistics.activation_bytes < 4 * ROWS
+
+
 def test_scatters_in_a_row_share_the_state():
     session, places = follow(model_of(scattering, twice(scattering, "past", "present")), False)
     assert len(set(places)) == 1
@@ -120,10 +141,7 @@ def test_a_value_that_is_still_needed_is_not_overwritten():
     form += "trips = ReduceSum <keepdims = 0> (stack, zero)  present = Sum(trips, looped, past)"
     follow(model_of(scattering, form), False, 4)
     form = loop(scattering, "past", "present", "Identity") + "both = Add(stack, past)"
-    model = model_of(scattering, form + "  total = ReduceSum <keepdims = 0> (both, zero)")
-    edited = onnx.load_from_string(model)
-    edited.graph.node[-1].input[0] = "total"
-    follow(edited.SerializeToString(), False, 4)
+    follow(model_of(scattering, form, "y = Gather <axis = 1> (both, pick)"), False, 4)
 
 
 def test_a_timeout_within_a_loop_is_undone():

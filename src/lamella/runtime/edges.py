@@ -12,6 +12,7 @@ from lamella.graph.specialise import Specialised
 from lamella.graph.variables import drop_state, with_updates
 from lamella.runtime.batching import change_batch
 from lamella.runtime.inputs import check_shape
+from lamella.runtime.placement import is_view_of_cache
 from lamella.runtime.signature import Wanted, declare
 from lamella.text import suggestion
 
@@ -97,6 +98,12 @@ def split_deferred(found: Specialised[Network]) -> tuple[Network, Wanted]:
     The tensors that they read become the first network's outputs, and the second one's inputs.
     """
     network = found.network
+    for view in (x for x in network if x not in found.deferred and is_view_of_cache(x)):
+        if late := [slot for slot in view.outputs[0].readers if slot.layer in found.deferred]:
+            found.deferred.add(clone := network.add(view.clone(), *view.sources))
+            clone.outputs[0].description = None
+            for reader in late:
+                reader.connect(clone.outputs[0])
     deferred = [layer for layer in network.ordered() if layer in found.deferred]
     rest = extract(deferred, [output.sources[0] for output in network.outputs], (Constant,))
     wanted: dict[int, DeclaredShape | None] = {}

@@ -8,7 +8,7 @@ from lamella.backends import Backend, Memory, Step, model_names, registry
 from lamella.errors import BackendError, UnsupportedError
 from lamella.graph import ControlFlow, Input, Layer, Network, OutputSlot, bodies_of, is_terminal
 from lamella.graph.extract import extract
-from lamella.layers import StandIn
+from lamella.layers import CacheUpdate, StandIn, Transpose
 from lamella.layers.containers import CONTAINERS
 from lamella.optimizer.float16 import widens_weights
 from lamella.optimizer.matching import sole_reader
@@ -151,6 +151,13 @@ class Placement:
         return BackendError(str(error)) if self.crashes else error
 
 
+def is_view_of_cache(layer: Layer) -> bool:
+    """Such a Transpose is free in its reader's program, and copies the cache in an earlier one."""
+    return type(layer) is Transpose and isinstance(
+        layer.sources[0].layer, CacheUpdate | ControlFlow
+    )
+
+
 def with_bodies(layers: Iterable[Layer]) -> Iterator[Layer]:
     """These layers, and those of their bodies at any depth."""
     for layer in layers:
@@ -211,7 +218,8 @@ def _gather(
     phases: defaultdict[int, list[Layer]] = defaultdict(list)
     for layer, phase in phase_of.items():
         # A cast of weights costs nothing in the subgraph of the layer that reads it.
-        reader = sole_reader(layer.outputs[0]) if widens_weights(layer) else None
+        is_free = widens_weights(layer) or is_view_of_cache(layer)
+        reader = sole_reader(layer.outputs[0]) if is_free else None
         follows = reader is not None and reader in chosen and chosen[reader] is chosen[layer]
         phases[phase_of[reader] if reader and follows else phase].append(layer)
     groups: list[tuple[Backend | None, list[Layer]]] = []

@@ -14,6 +14,7 @@ from lamella import layers
 from lamella.formula.operations import kind_of
 from lamella.graph import (
     Input,
+    InputSlot,
     Layer,
     Network,
     Output,
@@ -40,6 +41,7 @@ class Appends:
         self._axis, self._rank, self._dtype = axis, len(start.shape), start.dtype
         self._order = (axis, *(other for other in range(self._rank) if other != axis))
         self._held: dict[OutputSlot, OutputSlot] = {}  # For each view in the declared order.
+        self._passed: set[InputSlot] = set()
         self.updates: list[int] = []  # The GUIDs of the layers that may work in place.
         self._enter(start)
         self._leave(end)
@@ -57,10 +59,23 @@ class Appends:
         """Give the readers of `old` a view of `held`."""
         readers, inverse = list(old.readers), tuple(map(self._order.index, range(self._rank)))
         view = Edit(held.layer).add(layers.Transpose(inverse), held)
-        for reader in readers:
-            reader.connect(view)
         self._held[view] = held
+        for reader in readers:
+            layer, index = reader.layer, reader.index
+            is_captured = type(layer) is layers.Loop and index >= 2 + layer.carried
+            if is_captured or (type(layer) is layers.If and index):
+                self._pass(reader, held)
+            else:
+                reader.connect(view)
         return held
+
+    def _pass(self, slot: InputSlot, held: OutputSlot) -> None:
+        """Give the bodies of a branch or a loop this input as it is held, unless they have it."""
+        if slot not in self._passed:
+            self._passed.add(slot)
+            slot.connect(held)
+            for body in bodies_of(slot.layer).values():
+                self._enter(body.inputs[slot.index - (type(slot.layer) is layers.If)])
 
     def _as_held(self, slot: OutputSlot) -> OutputSlot:
         layer, index = slot.layer, slot.index
@@ -88,11 +103,8 @@ class Appends:
         pasts = zip(bodies, (self._past(end.sources[0]) for end in ends), strict=True)
         taken = {body.inputs.index(x) for body, x in pasts if isinstance(x, Input)}
         for number in taken if skipped else [index + 2]:
-            slot = layer.inputs[number + skipped]
-            if slot.source not in self._held.values():
-                slot.connect(self._as_held(slot.source))
-                for body in bodies:
-                    self._enter(body.inputs[number])
+            if (slot := layer.inputs[number + skipped]) not in self._passed:
+                self._pass(slot, self._as_held(slot.source))
         for end in ends:
             self._leave(end)
 
