@@ -37,6 +37,7 @@ from lamella.graph import (
     registry,
 )
 from lamella.graph.graph import ancestors
+from lamella.layers.experts import Experts
 from lamella.layers.quantized_blocks import PackedBlocks
 from lamella.layers.reshaping import Identity
 from lamella.layers.stand_in import StandIn
@@ -173,7 +174,7 @@ def _read_nodes(
         layers += node.layers
         if uses is not None:
             uses.subtract(reads(proto))
-            packs = any(isinstance(layer, PackedBlocks) for layer in node.layers)
+            packs = any(isinstance(layer, PackedBlocks | Experts) for layer in node.layers)
             if packs or node.domain == blocking.DOMAIN:
                 _drop_packed(scope, [name for name in proto.input if name and not uses[name]])
     return layers

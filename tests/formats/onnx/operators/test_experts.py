@@ -99,7 +99,6 @@ def test_quantised_weights_stay_small():
     case = mixture(4, **SWIGLU, block_size=32)
     stored = sum(x.nbytes for x in case.inputs if isinstance(x, np.ndarray))
     network = lamella.load(case.build()[0])
-    network.remove_unused()
     assert sum(x.value.nbytes for x in network if isinstance(x, Constant)) <= stored
 
 
