@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import NoReturn
 
 import onnx
 
@@ -43,7 +44,8 @@ def page() -> str:
         if domain != last:
             lines += ["", f"## {domain or 'ai.onnx'}", ""]
             lines += ["| Operator | Versions | Read by |", "|---|---|---|"]
-        if key in OPERATORS:
+        # A function that never returns is there only to say what to do instead.
+        if key in OPERATORS and OPERATORS[key].__annotations__.get("return") is not NoReturn:
             reader = f"`{OPERATORS[key].__module__.rpartition('.')[2]}.py`"
         else:
             reader = "its definition" if key in defined else "not supported"

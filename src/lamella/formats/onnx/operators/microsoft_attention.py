@@ -47,56 +47,24 @@ def attend_to_projection(node: OnnxNode, packed: OutputSlot) -> Outputs:
             node.add(layers.Squeeze(), node.slice(x, 0, index, index + 1), [0])
             for x, index in ((present, 0), (present, 1), (past, 0))
         )
-    return [_attend(node, q, k, v, node.optional(3), past), present]
+    mask = additive_mask(node, q, k, node.optional(3), node.optional(5))
+    y = scoring_of(node).attend(node, q, k, v, mask, causal=node.flag("unidirectional"), past=past)
+    return [heads.merge_heads(node, y), present]
 
 
-@microsoft("MultiHeadAttention")
-def multi_head_attention(node: OnnxNode) -> Outputs:
-    refuse(node, inputs_from=8)
-    q, k, v = _unpacked(node)
-    count, bias, past = node.count("num_heads"), node.optional(3), node.optional(6)
-
-    def split(x: OutputSlot, bias: OutputSlot | None) -> OutputSlot:
-        return heads.split_heads(node, node.apply("add", x, bias) if bias else x, heads=count)
-
-    biases: list[OutputSlot | None] = [None] * 3
-    if bias is not None:
-        first = node.size(q, 2)
-        second = node.apply("multiply", first, 2)
-        spans = ((node.constant([0]), first), (first, second), (second, node.size(bias, 0)))
-        biases = [node.slice(bias, 0, *span) for span in spans]
-    # Keys and values of rank 4 come from a KV cache, and already include their bias.
-    q = split(q, biases[0])
-    k = by_rank(node, {4: k, 3: split(k, biases[1])}, k, biases[1])
-    v = by_rank(node, {4: v, 3: split(v, biases[2])}, v, biases[2])
-    k, v = heads.appended(node, past, k), heads.appended(node, node.optional(7), v)
-    return [_attend(node, q, k, v, node.optional(4), past), k, v]
-
-
-def _unpacked(node: OnnxNode) -> list[OutputSlot]:
-    """Queries, keys and values. The last of them that is given holds those that are not."""
-    *separate, last = filter(None, (node.input(0), node.optional(1), node.optional(2)))
-    if len(separate) == 2:
-        return [*separate, last]
-    pieces = node.add_many(layers.Split(3, 3 - len(separate)), last)
-    return [*separate, *(node.add(layers.Reshape(), x, [0, 0, -1]) for x in pieces)]
-
-
-def _attend(
+def additive_mask(
     node: OnnxNode,
     q: OutputSlot,
     k: OutputSlot,
-    v: OutputSlot,
     padding: OutputSlot | None,
-    past: OutputSlot | None,
-) -> OutputSlot:
-    """What Attention and MultiHeadAttention share. In both, input 5 is added to the scores."""
-    mask, fill = node.optional(5), node.number("mask_filter_value", -10000.0)
-    if padding is not None:
-        allowed = _allowed(node, node.cast(padding, "int32"), q, k)
-        mask = heads.combined(node, [heads.mask_from(node, allowed, q, fill), mask])
-    y = scoring_of(node).attend(node, q, k, v, mask, causal=node.flag("unidirectional"), past=past)
-    return heads.merge_heads(node, y)
+    bias: OutputSlot | None,
+) -> OutputSlot | None:
+    """What Attention and MultiHeadAttention add to their scores."""
+    fill = node.number("mask_filter_value", -10000.0)
+    if padding is None:
+        return bias
+    allowed = _allowed(node, node.cast(padding, "int32"), q, k)
+    return heads.combined(node, [heads.mask_from(node, allowed, q, fill), bias])
 
 
 def _allowed(node: OnnxNode, padding: OutputSlot, q: OutputSlot, k: OutputSlot) -> OutputSlot:
