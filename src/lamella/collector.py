@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+LARGE_BYTES = 32 << 20  # Of weights. For fewer, a thorough collection is not worth its time.
 _THRESHOLD = 1_000_000  # New objects between passes. Python's own is a few hundred or thousand.
 _COMPILER_LIBRARY = re.compile(r"/(libllvmlite|onnx_cpp2py_export\.[^/]*)\.so$")
 

@@ -11,7 +11,12 @@ from typing import Any, TypeAlias
 
 from lamella import forks, formats
 from lamella.backends import Backend, Progress
-from lamella.collector import collect_thoroughly, collecting_seldom, release_compiler_pages
+from lamella.collector import (
+    LARGE_BYTES,
+    collect_thoroughly,
+    collecting_seldom,
+    release_compiler_pages,
+)
 from lamella.errors import InputError, ModelError, as_last_resort
 from lamella.formats import pytorch
 from lamella.graph import Constant, Network
@@ -29,7 +34,6 @@ from lamella.runtime.stored import StoredEngine
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | Network
 
-_LARGE_BYTES = 32 << 20
 _for_one_use = ContextVar("for_one_use", default=False)
 _for_sessions = ContextVar[tuple[str, ...] | None]("for_sessions", default=None)
 _unwanted = ContextVar("unwanted", default="")
@@ -119,7 +123,7 @@ def compile(
                 else formats.read(model, signature=signature)
             )
         size = sum(x.value.nbytes for x in network if isinstance(x, Constant))
-        tidy = collect_thoroughly if size >= _LARGE_BYTES else lambda: None
+        tidy = collect_thoroughly if size >= LARGE_BYTES else lambda: None
         compiled = stored.save(files, partial(prepare, network, tidy))
         del network
         tidy()  # A stored engine maps its weights, so the network's copy can go.

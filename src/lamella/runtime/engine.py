@@ -13,7 +13,7 @@ from lamella import forks, pickles
 from lamella.backends import DeviceTensor, Progress, Step, StepTime
 from lamella.backends.cpu.vm.layout import Field
 from lamella.backends.cpu.vm.values import Held
-from lamella.collector import collecting_seldom
+from lamella.collector import LARGE_BYTES, collect_thoroughly, collecting_seldom
 from lamella.errors import INTERNAL_ERRORS, InputError, ModelError, RunTimeoutError, as_last_resort
 from lamella.graph import Kind, Network, TensorSpec
 from lamella.graph.metadata import Metadata
@@ -181,6 +181,7 @@ class Engine:
                 own.plans_made += compiled.pipeline.plans_made
                 own.kernels_built += compiled.pipeline.kernels_built
                 self._sessions.put(key, engine := Engine(compiled, self._options, stored))
+                _tidy(compiled, 0)
             return engine
 
     def _run_carrying(
@@ -261,11 +262,12 @@ class Engine:
         """Plan from the first run's shapes, and cache the engine before any values can shape it."""
         pipeline, plans = self._compiled[:2]
         with holding(pipeline.lock()), forks.delay():
-            done = self._compiled._replace(planned_ahead=True)
+            done, before = self._compiled._replace(planned_ahead=True), pipeline.plans_made
             is_due = (again or not self._compiled.planned_ahead) and not pipeline.has_private_plans
             if is_due and plan_every_path(pipeline, plans, values) and self._stored:
                 self._stored.store(done)
             self._compiled = done
+            _tidy(done, before)
 
     __reduce__ = pickles.reduce
 
@@ -331,6 +333,13 @@ def plan_for_sessions(
             "say which output is which input with carry={'output': 'input'}"
         )
     return plan_imported(pipeline, network, progress, carried)
+
+
+def _tidy(compiled: Compiled, plans_before: int) -> None:
+    """If a large model has new plans, free the copies of its weights that making them took."""
+    is_large = any(plan.resources.weight_bytes >= LARGE_BYTES for plan in compiled.plans.plans)
+    if is_large and compiled.pipeline.plans_made > plans_before:
+        collect_thoroughly()
 
 
 def _unheld(values: list[Any]) -> list[Any]:
