@@ -153,7 +153,7 @@ class BitCast(BuiltIn):
     dtype: DTypeLike
 
     def describe(self, inputs: Descriptions) -> list[TensorDescription]:
-        source, dtype = common_type(inputs, "fib"), element_type(self.dtype)
+        source, dtype = common_type(inputs, "fibc"), element_type(self.dtype)
         fits = not dtype.hasobject and bits_of(source) == bits_of(dtype)
         require(fits, f"{source} and {dtype} are not of one width")
         return [TensorDescription(inputs[0].shape, dtype)]

@@ -81,6 +81,12 @@ def test_other_layers_round_only_their_results():
     )
 
 
+def test_a_scatter_averages_them_as_floats():
+    data, updates = np.array([[0.5, 3], [1, 0]], BF16)
+    y = run(layers.Scatter(reduction="mean"), data, np.array([0, 0]), updates)
+    assert_same(y, np.array([0.5, 3], BF16))
+
+
 @pytest.mark.parametrize("name", ["int4", "float8_e4m3fn"])
 def test_quantised_products(name):
     a, b = np.random.default_rng(0).integers(-7, 8, (2, 9, 9))

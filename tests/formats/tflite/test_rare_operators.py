@@ -1,4 +1,4 @@
-"""MediaPipe's pooling, SVDF and QUANTIZE to int32, on native kernels."""
+"""MediaPipe's pooling, SVDF, QUANTIZE to int32 and spectra, on native kernels."""
 
 import struct
 
@@ -93,3 +93,21 @@ def test_quantize_to_int32_saturates():
     y = model.add("QUANTIZE", [model.input((3,))], model.tensor((3,), "int32", 2.0**-20))
     found = lamella.compile(model.finish(y)).run({"t0": np.float32([1e9, -1e9, 1])})["t1"]
     assert found.tolist() == [2**31 - 1, -(2**31), 2**20]
+
+
+@pytest.mark.parametrize("lengths", [(1, 32), (4, 8)])
+def test_spectra(lengths):
+    """The transform pads or crops each of its axes."""
+    model, shape = Model(), (2, lengths[0], lengths[1] // 2 + 1)
+    given = [model.input((2, 3, 20)), np.int32(lengths)]
+    spectrum = model.add("RFFT2D", given, model.tensor(shape, "complex64"))
+    filtered = [spectrum, (normal(shape[2], 2) @ [1, 1j]).astype("complex64")]
+    y = model.add("MUL", filtered, model.tensor(shape, "complex64"), options("Mul"))
+    y = model.add(
+        "RESHAPE", [y, np.int32([2, -1])], model.tensor((2, shape[1] * shape[2]), "complex64")
+    )
+    parts = [model.add(name, [y], model.tensor()) for name in ("REAL", "IMAG", "COMPLEX_ABS")]
+    content, x = model.finish(spectrum, *parts), normal(2, 3, 20)
+    found = lamella.compile(content, **CPU).run({"t0": x}).values()
+    for actual, expected in zip(found, litert(content, [x]), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)

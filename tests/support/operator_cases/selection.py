@@ -1,4 +1,4 @@
-"""NonZero, TopK, ArgExtreme, Unique, Cumulative and Scatter."""
+"""NonZero, TopK, ArgExtreme, Unique, Cumulative, Scatter and NGramCount."""
 
 import numpy as np
 
@@ -111,4 +111,14 @@ def scatter(c):
     return c.add(layers.Scatter(mode, len(before), reduction), data, indices, updates)
 
 
-GENERATORS = [nonzero, top_k, whole_sort, arg_extreme, unique, cumulative, scatter]
+def n_grams(c):
+    dtype, shape = c.choose("int8", "int32", "uint64"), [c.size(1, 3), c.size(0, 60)]
+    draws = (c.random.integers(-1, 4, c.between(0, 3)).tolist() for _ in range(c.choose(1, 40)))
+    layer, c.kernel = (
+        layers.NGramCount([(300,), *map(tuple, draws)], c.choose(0, 2, 999)),
+        "n_grams",
+    )
+    return c.add(layer, tensor(c, shape[c.between(0, 1) :], dtype, c.values))
+
+
+GENERATORS = [nonzero, top_k, whole_sort, arg_extreme, unique, cumulative, scatter, n_grams]

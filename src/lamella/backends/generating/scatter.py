@@ -9,6 +9,7 @@ from lamella import formula as f
 from lamella.backends.generating.accesses import Access, Assign, axes_of
 from lamella.backends.generating.views import View
 from lamella.formula.expression import INDEX, Axis, Expression, apply, as_expression
+from lamella.formula.operations import kind_of
 from lamella.graph import DType
 from lamella.layers import Scatter
 
@@ -62,7 +63,7 @@ def scatter(
         operation = None if layer.reduction == "none" else layer.combiner(dtype)
         return combined(operation, lambda x, _: x)
     counts = combined("add", lambda *_: as_expression(1, INDEX)).tensor
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         wide: DType = np.dtype(np.float64 if has_float64 and dtype != np.float16 else np.float32)
         sums = combined("add", lambda x, _: f.cast(x, wide)).tensor[everywhere]
         return stored(f.cast(sums / f.cast(counts[everywhere], wide), dtype))

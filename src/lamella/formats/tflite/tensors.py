@@ -15,7 +15,7 @@ from lamella.graph import Array, DType
 from lamella.layers.rules import require
 from lamella.once import once
 
-_PLAIN_TYPE = re.compile(r"bool|(float|u?int)[0-9]+")
+_PLAIN_TYPE = re.compile(r"bool|(complex|float|u?int)[0-9]+")
 _NARROW = {"int2": 2, "int4": 4, "uint4": 4}  # By their bits. They are widened to 8 when read.
 _NO_BUFFER = Table(b"", schema.BUFFER, None)
 _DENSE = 0  # The format of an axis that is not compressed.

@@ -10,6 +10,7 @@ from lamella.formats import compositions
 from lamella.formats.construction import Outputs
 from lamella.formats.operators import lower_case
 from lamella.formats.tflite.node import TfliteNode, operator
+from lamella.formats.tflite.operators.spectra import complex_product
 from lamella.layers import Layout
 from lamella.layers.rules import require
 
@@ -40,6 +41,8 @@ _REDUCTIONS = {
 
 @operator(*_WITH_ACTIVATION)
 def with_activation(node: TfliteNode) -> Outputs:
+    if node.type == "MUL" and node.result.dtype.kind == "c":
+        return node.fused(complex_product(node))
     return node.fused(node.apply(_WITH_ACTIVATION[node.type], *node.required(2)))
 
 

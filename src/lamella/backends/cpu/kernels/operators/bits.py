@@ -8,6 +8,7 @@ from lamella import layers
 from lamella.backends.cpu.builder import CpuBuilder
 from lamella.backends.cpu.codegen.operations import holds
 from lamella.backends.cpu.codegen.values import BOOL, F64, I64, U8, U64
+from lamella.backends.cpu.complex_pairs import PARTS
 from lamella.backends.cpu.kernel import Failure
 from lamella.backends.cpu.kernels.formula import assign, copy
 from lamella.backends.cpu.kernels.registry import kernel_for
@@ -20,12 +21,13 @@ from lamella.layers.cast import POWER_OF_TWO, CastRounding
 
 
 def _holds_both(layer: Layer) -> bool:
-    return all(holds(slot.described.dtype) for slot in (*layer.sources, *layer.outputs))
+    types = (slot.described.dtype for slot in (*layer.sources, *layer.outputs))
+    return all(holds(dtype) or dtype in PARTS for dtype in types)
 
 
 def _makes_power_of_two(layer: layers.Cast) -> bool:
     source, target = layer.sources[0].described.dtype, layer.outputs[0].described.dtype
-    return source != target and target.name == POWER_OF_TWO and holds(source)
+    return source != target and target.name == POWER_OF_TWO and (holds(source) or source in PARTS)
 
 
 @kernel_for(layers.BitCast, _holds_both, any_type=True)
