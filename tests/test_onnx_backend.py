@@ -30,6 +30,9 @@ REFUSED = {
     ),
 }
 
+# What the cpu back end may leave to NumPy: text, maps, random draws and picture decoding.
+IN_PYTHON = "object|String|Regex|Map|Random|Multinomial|ImageDecoder"
+
 # The expected values come from a softmax that rounds to float16 after each of its steps. Rounding
 # only its result, which is more exact, puts two outputs at 1.2 times the case's own tolerance.
 WIDER_TOLERANCE = {"test_attention_4d_causal_fp16_expanded": 2e-3}
@@ -75,6 +78,7 @@ def run_case(case, **options):
     prepared = onnx_backend.prepare(case.model, **options)
     for inputs, outputs in case.data_sets:
         compare(list(prepared.run(plain(list(inputs)))), plain(list(outputs)), case)
+    return prepared.engine
 
 
 def check_cases(cases):
@@ -85,7 +89,8 @@ def check_cases(cases):
                 with pytest.raises(lamella.UnsupportedError, match=REFUSED[case.name]):
                     run_case(case)
             else:
-                run_case(case)
+                for fallback in run_case(case).fallbacks:
+                    assert re.search(IN_PYTHON, fallback.reason), fallback
         except Exception as error:
             failed.append(f"{case.name}: {type(error).__name__}: {str(error)[:300]}")
     assert not failed, "\n".join(failed)

@@ -43,7 +43,8 @@ def part_of(value: Expression, part: Expression) -> Expression:
     @functools.cache
     def split(node: Expression, part: Expression) -> Expression:
         if node.dtype not in PARTS:
-            return rebuilt(node)
+            real: Expression = rebuilt(node)
+            return real
         dtype = PARTS[node.dtype]
         match node:
             case Load():

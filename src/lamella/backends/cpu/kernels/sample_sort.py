@@ -83,9 +83,9 @@ def _quantile(code: Kernel, sample: Pointer, rank: Value) -> Value:
 
 
 class SampleSort(NamedTuple):
-    """The sorts of some lines, each of `count` keys."""
+    """The sorts of some lines, each of `length` keys."""
 
-    count: Size
+    length: Size
     parts: Size
     dtype: DType
     memory: View  # A row for each line.
@@ -97,10 +97,10 @@ class SampleSort(NamedTuple):
         return SampleSort(count, parts, dtype, memory)
 
     def shares(self, code: Kernel, x: View, key: Callable[[Value], Value]) -> Iterator["Share"]:
-        """Declare the work, and loop over this task's share of each line of [lines, count]."""
-        scan = self.count * (x.dtype.itemsize // 4 if x.is_contiguous(1) else 4) + 4000
+        """Declare the work, and loop over this task's share of each line of [lines, length]."""
+        scan = self.length * (x.dtype.itemsize // 4 if x.is_contiguous(1) else 4) + 4000
         lines, own = code.parallel(
-            30 * self.count // self.parts,
+            30 * self.length // self.parts,
             ParallelAxis(x.shape[0], fetch_cycles=scan),
             ParallelAxis(self.parts),
         )
@@ -121,7 +121,7 @@ class Share:
         own: Range,
     ) -> None:
         self._code, self._key, self.line = code, key, line
-        self._count, parts = code.sizes((sort.count, sort.parts))
+        self._count, parts = code.sizes((sort.length, sort.parts))
         self._source = code.pointer(x) + line * code.size(x.strides[0])
         self._step = None if x.is_contiguous(1) else code.size(x.strides[1])
         self._is_part = not same(sort.parts, 1) and code.integer(own[1] - own[0]) < parts
@@ -136,7 +136,7 @@ class Share:
                 size.value -= bitmask(found.ends_before(keys)).intrinsic("ctpop")
         self.first, self.size = first.value, size.value - first.value
         memory = code.pointer(sort.memory) + line * code.size(sort.memory.strides[0])
-        self.sorter = Sorter(code, sort.count + sort.parts * _GAP, sort.dtype, memory)
+        self.sorter = Sorter(code, sort.length + sort.parts * _GAP, sort.dtype, memory)
         self.sorter.skip(self.first + own[0] * _GAP)
 
     def key_at(self, place: Int) -> Value:

@@ -63,7 +63,8 @@ class _Scan(NamedTuple):
         return code.constant(_OPERATIONS[self.operation][1], self.dtype, width)
 
     def combine(self, a: Value, b: Value) -> Value:
-        return _OPERATIONS[self.operation][0](a, b)
+        total: Value = _OPERATIONS[self.operation][0](a, b)
+        return total
 
     def advance(self, total: Variable, x: Value) -> Value:
         """Take in the next elements, and return their outputs."""
