@@ -107,3 +107,11 @@ def test_it_retries_where_a_loop_decides_the_sizes(tmp_path):
     feeds = [{"x": x, "limit": np.array(n, np.float32)} for n in copies]
     for n, outputs in zip(copies, wasm.run(tmp_path, feeds), strict=True):
         np.testing.assert_array_equal(outputs["y"], np.tile(x, n), strict=True)
+
+
+def test_a_complex_number_is_two_floats(tmp_path):
+    network, x = lamella.Network(), np.array([[1j, 2, 3 - 4j], [5, 6j, 7]])
+    given = network.add_input("x", x.shape, x.dtype)
+    network.add_output("y", network.add(layers.Transpose(), given))
+    wasm.export(network, tmp_path)
+    np.testing.assert_array_equal(wasm.run(tmp_path, [{"x": x}])[0]["y"], x.T, strict=True)
