@@ -8,6 +8,7 @@ from lamella import layers
 from lamella.backends.cpu.program import CpuProgram
 from lamella.backends.cpu.table import Entry
 from lamella.graph import evaluate
+from lamella.runtime.native.runner import NativeRunner
 from tests.backends.cpu.operators.test_detection import scattered
 
 
@@ -16,6 +17,7 @@ def run_shared(monkeypatch):
     """Run a layer on a small feed and on large ones, at which the `kernel` must use threads."""
     bound, bind = [], CpuProgram.bind
     monkeypatch.setattr(CpuProgram, "bind", lambda *x: bound.append(bind(*x)) or bound[-1])
+    monkeypatch.setattr(NativeRunner, "run", lambda *_, **__: None)  # It would bind by itself.
 
     def threads_of(kernel):
         program = bound[-1].program
