@@ -158,4 +158,7 @@ def _as_input(name: str) -> str:
 def _fitted(spec: TensorSpec, value: Any) -> Array:
     """A number or a vector in an input's type, with the axes of 1 that it declares before it."""
     rank = 2 * np.ndim(value) if spec.shape is None else len(spec.shape)
-    return np.array(value, spec.dtype, ndmin=rank)
+    array = np.array(value, spec.dtype, ndmin=rank)
+    # Multimodal rotary embeddings take three positions for a token, which are equal for text.
+    is_threefold = spec.name == "position_ids" and rank == 3 and (spec.shape or [0])[0] == 3
+    return array.repeat(3, 0) if is_threefold else array

@@ -136,14 +136,22 @@ def tiny_model(folder, name):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 272}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
     sizes |= {"initializer_range": 0.2, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 0}
-    if name == "GptOss":
-        sizes |= {"head_dim": 16, "num_local_experts": 6, "sliding_window": 8}
-    else:
-        sizes |= {"num_experts": 6, "moe_intermediate_size": 96, "num_dense_layers": 0}
-        sizes |= {"layer_types": ["full_attention"] * 2}
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**sizes)
-    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    if name == "GptOss":
+        config = transformers.GptOssConfig(
+            **sizes, head_dim=16, num_local_experts=6, sliding_window=8
+        )
+        model = transformers.GptOssForCausalLM(config)
+    else:
+        sizes |= {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+        sizes |= {"num_experts": 6, "moe_intermediate_size": 32}
+        sizes |= {"shared_expert_intermediate_size": 32, "linear_num_value_heads": 4}
+        sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+        rotary = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+        sizes["rope_parameters"] = rotary | {"rope_theta": 1e4, "partial_rotary_factor": 0.25}
+        vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+        config = transformers.Qwen3_5MoeConfig(text_config=sizes, vision_config=vision)
+        model = transformers.Qwen3_5MoeForConditionalGeneration(config)
     state = model.state_dict()
     for key, value in list(state.items()):
         if name == "GptOss" and key.endswith("_proj"):  # The builder reads its experts as MXFP4.
@@ -156,7 +164,7 @@ def tiny_model(folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "precision"), [("GptOss", "int4"), ("Lfm2Moe", "fp32")])
+@pytest.mark.parametrize(("name", "precision"), [("GptOss", "int4"), ("Qwen3.5", "fp32")])
 def test_the_genai_builders_models_give_its_tokens(tmp_path, name, precision):
     import onnxruntime_genai as genai
 
@@ -164,7 +172,9 @@ def test_the_genai_builders_models_give_its_tokens(tmp_path, name, precision):
     tiny_model(source, name)
     options = ["-i", source, "-o", built, "-p", precision, "-e", "cpu", "-c", str(tmp_path)]
     command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options]
-    subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+    subprocess.run(
+        [*command, "--extra_options", "hf_token=false", "exclude_embeds=false"], check=True
+    )
 
     prompt, oracle = list(range(40, 60)), genai.Model(built)
     parameters = genai.GeneratorParams(oracle)

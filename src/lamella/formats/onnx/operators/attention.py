@@ -132,6 +132,8 @@ def linear_attention(node: OnnxNode) -> Outputs:
         return node.add(layers.Reshape(), x, [0, 0, count, -1])
 
     q, k, v = map(split, node.required(3), counts)
+    if node.domain:  # In onnxruntime's operator, the keys may have fewer heads than the values.
+        k = node.add(layers.Reshape(), node.input(1), node.join([0, 0, -1], node.size(q, 3)))
     decay = node.like(0, q) if decay is None else split(decay, counts[2])
     layer = layers.LinearAttention(node.number("scale", 0.0) or None, history=node.wants(2))
     y, *states = node.add_many(layer, q, k, v, state or node.like(0, q), decay, rate)

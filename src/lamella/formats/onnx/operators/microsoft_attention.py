@@ -1,5 +1,7 @@
 """The attention operators that onnxruntime's optimisers and model builders write."""
 
+import numpy as np
+
 from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.construction import Outputs
@@ -8,6 +10,7 @@ from lamella.formats.onnx.node import OnnxNode, microsoft
 from lamella.formats.onnx.operators import heads
 from lamella.formats.onnx.operators.attention import packed_like
 from lamella.graph import OutputSlot
+from lamella.layers.rules import require
 
 
 def refuse(node: OnnxNode, *flags: str, inputs_from: int) -> None:
@@ -98,21 +101,44 @@ def _between_indices(
 
 @microsoft("RotaryEmbedding")
 def rotary_embedding(node: OnnxNode) -> Outputs:
-    refuse(node, "is_packed_batching", inputs_from=4)
-    if node.number("scale", 1.0) != 1:
-        raise UnsupportedError("a scale other than 1 is not supported")
     x, positions, *tables = node.required(4)
-    count, width = node.integer("num_heads", 0), node.integer("rotary_embedding_dim", 0)
-    head_size = (-1,) if count else node.apply("multiply", node.size(tables[0], 1), 2)
-    split = heads.split_heads(node, x, heads=count or -1, head_size=head_size)
     # A single position is that of the first token.
     first = node.add(layers.Reshape(), positions, [1, 1])
     counted_on = node.apply("add", first, node.like(node.count_to(node.size(x, -2)), first))
     positions = by_rank(node, {2: positions, 1: counted_on}, positions, x)
+    return _rotary(node, *(node.add(layers.Gather(), table, positions) for table in tables))
+
+
+@microsoft("MRotaryEmbedding")
+def multimodal_rotary_embedding(node: OnnxNode) -> Outputs:
+    """Each frequency follows one of three positions: time, height or width (Wang et al., 2024)."""
+    _, positions, *tables = node.required(4)
+    sections, layout = node.integers("mrope_section"), node.integer("mrope_layout", 0)
+    fits = len(sections) == 3 and all(0 <= n < 1 << 16 for n in sections) and layout in (0, 1)
+    require(fits, "mrope_section must have three counts, and mrope_layout must be 0 or 1")
+    streams = np.repeat(range(3), sections)
+    if layout:  # They take turns, and time has whatever the other two leave.
+        turn, stream = divmod(np.arange(len(streams)), 3)
+        streams = np.where(turn < np.take(sections, stream), stream, 0)
+    chosen = node.add(layers.Gather(2), node.transpose(positions, 1, 2, 0), streams)
+    rows = node.reshape(chosen, [-1, len(streams)])
+    angles = (node.add(layers.GatherElements(0), table, rows) for table in tables)
+    return _rotary(node, *(node.reshape(x, node.shape(chosen)) for x in angles))
+
+
+def _rotary(node: OnnxNode, cos: OutputSlot, sin: OutputSlot) -> OutputSlot:
+    refuse(node, "is_packed_batching", inputs_from=4)
+    if node.number("scale", 1.0) != 1:
+        raise UnsupportedError("a scale other than 1 is not supported")
+    x, table = node.input(0), node.input(2)
+    count, width = node.integer("num_heads", 0), node.integer("rotary_embedding_dim", 0)
+    head_size = (-1,) if count else node.apply("multiply", node.size(table, 1), 2)
+    split = heads.split_heads(node, x, heads=count or -1, head_size=head_size)
     y = heads.rotate(
         node,
-        by_rank(node, {3: split, 4: x}, x, tables[0]),
-        *(node.add(layers.Gather(), table, positions) for table in tables),
+        by_rank(node, {3: split, 4: x}, x, table),
+        cos,
+        sin,
         interleaved=node.flag("interleaved"),
         width=node.constant([width]) if width else None,
     )
