@@ -53,6 +53,21 @@ def _recurrent(operator, gates):
     )
 
 
+def _mixture(operator, inputs, settings, matrices):
+    """Of 32 experts, n tokens choose 4 each."""
+    settings += 'k = 4, activation_type = "swiglu", swiglu_fusion = 1'
+    return Case(
+        (8, 80),
+        f"y = com.microsoft.{operator} <{settings}> (x, scores, {inputs})",
+        lambda n: {"x": normal(n, 512), "scores": normal(n, 32, seed=1), **matrices()},
+    )
+
+
+def _int4(name, rows, columns):
+    values = whole(256, 32, rows, columns // 2).astype(np.uint8)
+    return {name: values, f"{name}_SCALES": uniform(32, rows, columns // 32) / 50}
+
+
 def _loop(kind, body, output="y", start="start"):
     """n trips, in which `body` makes `next` from `state` and the trip's number `i`."""
     return f"""{output} = Loop (n, go, {start}) <body = trip (int64 i, bool on, {kind} state)
@@ -225,6 +240,18 @@ _PRODUCTS = {
         (128, 405),
         'y = Einsum <equation = "qhd,khd->hqk"> (q, k)',
         lambda n: {"q": normal(n, 12, 64), "k": normal(n, 12, 64, seed=1)},
+    ),
+    "moe": _mixture(
+        "MoE",
+        'UP, "", DOWN',
+        "",
+        lambda: {"UP": weights(32, 512, 512), "DOWN": weights(32, 512, 256)},
+    ),
+    "moe_int4": _mixture(
+        "QMoE",
+        'UP, UP_SCALES, "", DOWN, DOWN_SCALES',
+        "expert_weight_bits = 4, block_size = 32, ",
+        lambda: _int4("UP", 512, 512) | _int4("DOWN", 512, 256),
     ),
     "conv": _on_maps("y = Conv <pads = [1, 1, 1, 1]> (x, W)", W=weights(64, 64, 3, 3)),
     "conv_depthwise": _on_maps(

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from benchmarks.engines import Tensors
 
-_HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]>'
+_HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "ai.onnx.ml": 3]>'
 
 
 class Case(NamedTuple):
