@@ -137,11 +137,13 @@ from lamella.layers.stand_in import StandIn as StandIn
 from lamella.layers.text import CategoryMap as CategoryMap
 from lamella.layers.text import LetterCase as LetterCase
 from lamella.layers.text import Lookup as Lookup
+from lamella.layers.text import MurmurHash as MurmurHash
 from lamella.layers.text import NGramCount as NGramCount
 from lamella.layers.text import RegexMatch as RegexMatch
 from lamella.layers.text import StringConcat as StringConcat
 from lamella.layers.text import StringNormalizer as StringNormalizer
 from lamella.layers.text import StringSplit as StringSplit
+from lamella.layers.text import Tokenizer as Tokenizer
 from lamella.layers.trees import Aggregate as Aggregate
 from lamella.layers.trees import Comparison as Comparison
 from lamella.layers.trees import Forest as Forest

@@ -38,8 +38,15 @@ def test_normalizer(attributes, expected):
     assert_same(results(model, g.feed), [np.array([expected], object)])
 
 
-@pytest.mark.parametrize("pattern", [r"\p{Greek}", "[[:alpha:]]+", "("])
-def test_patterns_that_python_would_misread_are_refused(pattern):
+@pytest.mark.parametrize("pattern", [r"\p{Greek}+", "[[:alpha:]]+", "(a+)+b", r"a\sb|a"])
+def test_patterns_are_re2s(pattern):
+    g = Graph(20)
+    x = strings(g, "αβ", "a" * 200, "a\vb", "a b", "a")
+    assert_agrees(g.model(g.RegexFullMatch(x, pattern=pattern)), g.feed)
+
+
+@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=a)a", "("])
+def test_other_patterns_are_refused(pattern):
     g = Graph(20)
     with pytest.raises(lamella.UnsupportedError, match="pattern"):
         lamella.compile(g.model(g.RegexFullMatch(strings(g, "a"), pattern=pattern)))

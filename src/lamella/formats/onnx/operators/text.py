@@ -3,7 +3,7 @@
 from lamella import layers
 from lamella.errors import UnsupportedError
 from lamella.formats.construction import Outputs
-from lamella.formats.onnx.node import OPERATORS, OnnxNode, operator
+from lamella.formats.onnx.node import OPERATORS, OnnxNode, microsoft, operator
 from lamella.layers.rules import require
 from lamella.layers.text import LetterCase
 
@@ -27,13 +27,35 @@ def string_normalizer(node: OnnxNode) -> Outputs:
         )
     case = LetterCase(node.choice("case_change_action", ["NONE", "LOWER", "UPPER"], "NONE").lower())
     stops, sensitive = node.texts("stopwords", ()), node.flag("is_case_sensitive")
-    return node.add(layers.StringNormalizer(case, stops, sensitive), node.input(0))
+    layer = layers.StringNormalizer(case, stops, sensitive, node.text("locale", ""))
+    return node.add(layer, node.input(0))
 
 
 @operator("RegexFullMatch")
 def regex_full_match(node: OnnxNode) -> Outputs:
     layer = layers.RegexMatch(node.text("pattern", ""))
     layer.compiled()  # So that a pattern which cannot run is listed with the other blockers.
+    return node.add(layer, node.input(0))
+
+
+@microsoft("Tokenizer")
+def tokenizer(node: OnnxNode) -> Outputs:
+    pattern, separators = node.text("tokenexp", ""), node.texts("separators", ())
+    require(bool(pattern or separators), "it needs a tokenexp or separators")
+    layer = layers.Tokenizer(
+        "" if separators or pattern == "." else pattern,  # "." takes line breaks too.
+        () if separators == ("",) else separators,
+        node.count("mincharnum"),
+        node.text("pad_value"),
+        node.flag("mark"),
+    )
+    layer.compiled()
+    return node.add(layer, node.input(0))
+
+
+@microsoft("MurmurHash3")
+def murmur_hash(node: OnnxNode) -> Outputs:
+    layer = layers.MurmurHash(node.integer("seed", 0), not node.flag("positive", True))
     return node.add(layer, node.input(0))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from lamella import layers
 from lamella.formats.onnx.writing.draft import Draft, writes, writes_as
-from lamella.formats.onnx.writing.values import Value
+from lamella.formats.onnx.writing.values import DraftNode, Value
 
 writes_as(layers.StringConcat, "StringConcat")
 writes_as(layers.RegexMatch, "RegexFullMatch", pattern="pattern")
@@ -24,7 +24,34 @@ def string_normalizer(draft: Draft, layer: layers.StringNormalizer, x: Value) ->
         case_change_action=layer.case.upper(),
         stopwords=list(layer.stop_words),
         is_case_sensitive=layer.case_sensitive,
+        locale=layer.locale or None,
     )
+
+
+@writes(layers.Tokenizer)
+def tokenizer(draft: Draft, layer: layers.Tokenizer, x: Value) -> list[Value]:
+    # The operator takes "." and [""] for single characters, so those patterns are put in groups.
+    pattern = "(?:.)" if layer.pattern == "." else layer.pattern
+    separators = [separator or "(?:)" for separator in layer.separators]
+    attributes = {
+        "tokenexp": pattern
+        or (None if separators else "." if layer.least_length < 2 else "(?s:.)"),
+        "separators": separators,
+        "mincharnum": layer.least_length,
+        "pad_value": layer.padding,
+        "mark": layer.marks,
+    }
+    y = Value(np.dtype(object), None if x.shape is None else (*x.shape, None))
+    draft.require_opset(1, "com.microsoft")
+    return draft.append(DraftNode("Tokenizer", [x], [y], attributes, "com.microsoft"))
+
+
+@writes(layers.MurmurHash)
+def murmur_hash(draft: Draft, layer: layers.MurmurHash, x: Value) -> list[Value]:
+    y = Value(np.dtype(np.int32 if layer.signed else np.uint32), x.shape)
+    attributes = {"seed": layer.seed, "positive": not layer.signed}
+    draft.require_opset(1, "com.microsoft")
+    return draft.append(DraftNode("MurmurHash3", [x], [y], attributes, "com.microsoft"))
 
 
 @writes(layers.NGramCount)
