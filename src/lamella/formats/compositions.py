@@ -11,6 +11,7 @@ from lamella.formats.construction import ENDLESS, NUMPY_AXES, Builder, Operand
 from lamella.graph import OutputSlot, constant_value
 from lamella.layers import Layout, PaddingMode
 from lamella.layers.rules import require
+from lamella.layers.sampling import Border, GridUnits
 
 
 class SliceMasks(NamedTuple):
@@ -249,3 +250,40 @@ def fake_quantize(
     x = build.apply("subtract", build.activate("clip", x, low, low + steps * scale), low)
     level = build.apply("floor", build.activate("linear", x, 1 / scale, 0.5))
     return build.activate("linear", level, scale, low)
+
+
+def crop_and_resize(
+    build: Builder,
+    x: OutputSlot,
+    boxes: OutputSlot,
+    pictures: OutputSlot | None,
+    size: list[int],
+    outside: float,
+) -> OutputSlot:
+    """Bilinear crops, with channels last. Without `pictures`, boxes are DetectionOutput's."""
+    require(len(size) == 2 and all(0 < side < 2**16 for side in size), f"its crop is {size}")
+    detected = pictures is None
+    boxes = build.reshape(boxes, [-1, 1, 1, 7 if detected else 4])
+    places, inside = [], []
+    for axis, column in ((1, 4), (2, 3)) if detected else ((1, 0), (2, 1)):
+        last = build.linear(build.cast(build.size(x, axis), np.float32), 1, -1)
+        start, end = (build.slice(boxes, 3, c, c + 1) for c in (column, column + 2))
+        count = size[axis - 1]
+        steps = np.arange(count, dtype=np.float32) if count > 1 else np.full(1, 0.5, np.float32)
+        span = build.apply("multiply", build.apply("subtract", end, start), last)
+        step = build.apply("divide", span, float(max(count - 1, 1)))
+        way = build.apply("multiply", step, build.constant(steps.reshape(-1, *[1] * (3 - axis))))
+        place = build.apply("add", build.apply("multiply", start, last), way)
+        places.append(build.apply("minimum", build.apply("maximum", place, 0.0), last))
+        inside.append(build.apply("equal", place, places[-1]))
+    rows, columns = places
+    if pictures is not None:  # The pictures are sampled as one tall one.
+        tops = build.apply("multiply", build.vector(pictures), build.size(x, 1))
+        rows = build.apply("add", rows, build.reshape(build.cast(tops, np.float32), [-1, 1, 1, 1]))
+    shape = build.join(build.size(boxes, 0), size, [1])
+    grid = build.concat(3, *(build.add(layers.Expand(), part, shape) for part in (columns, rows)))
+    tall = build.transpose(build.reshape(x, [1, -1], build.shape(x, 2)), 0, 3, 1, 2)
+    layer = layers.GridSample(border=Border.BORDER, units=GridUnits.PIXELS)
+    samples = build.add(layer, tall, build.reshape(grid, [1, -1, size[1], 2]))
+    y = build.reshape(build.transpose(samples, 0, 2, 3, 1), [-1, *size], build.size(x, 3))
+    return y if detected else build.apply("where", build.apply("and", *inside), y, outside)

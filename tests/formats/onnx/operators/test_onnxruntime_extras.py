@@ -39,6 +39,18 @@ def movements(g):
         g.ExpandDims(x, np.int32(-2), **MICROSOFT),
         g.GatherND(x, np.int32([[1, 2], [0, 1]]), **MICROSOFT),
         g.Trilu(x, np.int64(1), upper=0, **MICROSOFT),
+        g.Pad(x, [[0, 0, 1, 2, 0, 1, 0, -1]], np.float32([3]), **MICROSOFT),
+        g.Pad(x, [0, 0, 1, 2, 0, 0, 0, 1], mode="reflect", **MICROSOFT),
+        g.UnfoldTensor(x, size=3, **MICROSOFT),
+        g.UnfoldTensor(x, size=3, dim=2, step=2, **MICROSOFT),
+        *g.Unique(g.input(value=np.float32([2, 1, 1, 3, 4, 3])), outputs=3, **MICROSOFT),
+        g.CropAndResize(
+            x,
+            g.input(value=np.float32([[0.1, 0.2, 0.9, 0.7], [0.8, -0.2, 0.3, 1.1]])),
+            *(np.int32([1, 0]), np.int32([3, 4])),
+            extrapolation_value=9.0,
+            **MICROSOFT,
+        ),
         g.Range(np.int32(2), np.int32(6), **MICROSOFT),
     ]
 
@@ -47,6 +59,8 @@ def products(g):
     a, b = g.input(4, 3), g.weights(5, 3)
     return [
         *(g.CDist(a, b, metric=metric, **MICROSOFT) for metric in ("sqeuclidean", "euclidean")),
+        g.Inverse(g.input(2, 3, 4, 4) + 6 * np.eye(4, dtype=np.float32)[::-1], **MICROSOFT),
+        g.Inverse(g.input(value=np.float32([[0, 2, 0], [0, 0, 3], [4, 0, 0]])), **MICROSOFT),
         g.MatMulInteger16(integers(g, 2, 3), integers(g, 3, 4), **MICROSOFT),
     ]
 

@@ -114,16 +114,20 @@ def rotary_embedding(node: OnnxNode) -> Outputs:
     return packed_like(node, y, x) if node.integer("num_heads", 0) else y
 
 
-@operator("LinearAttention")
-def linear_attention(node: OnnxNode) -> Outputs:
+def check_update_rule(node: OnnxNode, decay: OutputSlot | None, rate: OutputSlot | None) -> None:
     rule = node.choice("update_rule", ("linear", "gated", "delta", "gated_delta"), "gated_delta")
     node.ignore("chunk_size")  # A hint for speed.
-    state, decay, rate = map(node.optional, (3, 4, 5))
     if ("gated" in rule) != bool(decay) or ("delta" in rule) != bool(rate):
         raise ModelError(
             f"the rule is {rule!r}, but exactly the gated rules take a decay, "
             "and exactly the delta rules a beta"
         )
+
+
+@operator("LinearAttention")
+def linear_attention(node: OnnxNode) -> Outputs:
+    state, decay, rate = map(node.optional, (3, 4, 5))
+    check_update_rule(node, decay, rate)
     counts = [node.count(name) for name in ("q_num_heads", "kv_num_heads")]
     own_count = node.integer("v_num_heads", 0)
     counts.append(node.count("v_num_heads") if own_count else counts[1])
@@ -150,15 +154,22 @@ def causal_convolution(node: OnnxNode) -> Outputs:
     past = node.add(layers.Expand(), past or node.like(0, x), shape)
     whole = node.concat(2, past, x)
 
-    # A Convolution must know its groups, and these weights may come only with the run. So the
-    # taps are gathered, as [batch, channels, length, taps], and meet the weights in a product.
-    starts = node.add(layers.Unsqueeze(), node.count_to(node.size(x, 2)), [1])
-    taps = node.apply("multiply", node.count_to(node.size(weights, 2)), dilation)
-    windows = node.add(layers.Gather(2), node.widen(whole), node.apply("add", starts, taps))
-    columns = node.transpose(node.widen(weights), 0, 2, 1)
-    y = node.add(layers.Squeeze(), node.add(layers.MatMul(), windows, columns), [3])
-    if bias is not None:
-        y = node.apply("add", y, node.add(layers.Unsqueeze(), node.widen(bias), [1]))
+    stored = node.known(1)
+    if stored is not None and stored.ndim == 3:
+        # The padding gives a window even to an empty input. Its result is cut off below.
+        layer = layers.Convolution(groups=len(stored), dilation=dilation, post_padding=1)
+        y = node.add(layer, node.widen(whole), node.widen(weights), bias and node.widen(bias))
+    else:
+        # A Convolution must know its groups, and these weights come only with the run. So the
+        # taps are gathered, as [batch, channels, length, taps], and meet the weights in a product.
+        starts = node.add(layers.Unsqueeze(), node.count_to(node.size(x, 2)), [1])
+        taps = node.apply("multiply", node.count_to(node.size(weights, 2)), dilation)
+        windows = node.add(layers.Gather(2), node.widen(whole), node.apply("add", starts, taps))
+        columns = node.transpose(node.widen(weights), 0, 2, 1)
+        y = node.add(layers.Squeeze(), node.add(layers.MatMul(), windows, columns), [3])
+        if bias is not None:
+            y = node.apply("add", y, node.add(layers.Unsqueeze(), node.widen(bias), [1]))
     if activation != "none":
         y = node.activate("silu", y)
+    y = node.slice(y, 2, 0, node.size(x, 2))
     return [node.like(y, x), node.slice(whole, 2, node.size(x, 2))]

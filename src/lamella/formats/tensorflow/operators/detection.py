@@ -4,6 +4,7 @@ import numpy as np
 
 from lamella import layers
 from lamella.errors import UnsupportedError
+from lamella.formats import compositions
 from lamella.formats.caffe.definitions import Definition
 from lamella.formats.caffe.node import OPERATORS as CAFFE_OPERATORS
 from lamella.formats.caffe.node import CaffeNode, Feature
@@ -13,7 +14,6 @@ from lamella.formats.tensorflow.node import TensorFlowNode, operator
 from lamella.formats.tensorflow.rewrites import SWAP_PAIRS
 from lamella.graph import OutputSlot
 from lamella.layers.rules import require
-from lamella.layers.sampling import Border, GridUnits
 
 
 def _as_in_caffe(node: TensorFlowNode, inputs: list[Feature]) -> OutputSlot:
@@ -51,34 +51,11 @@ def crop_and_resize(node: TensorFlowNode) -> Outputs:
     """OpenCV's form has three inputs: one picture, the rows of a DetectionOutput, and the size."""
     x, detected = node.cast(node.input(0), np.float32), len(node.inputs) == 3
     size = node.integers_at(2 if detected else 3)
-    require(len(size) == 2 and all(0 < side < 2**16 for side in size), f"its crop is {size}")
     if node.settings.word("method", "bilinear") != "bilinear":
         raise UnsupportedError("only the method bilinear is supported")
     outside = node.settings.real("extrapolation_value", 0)
-    boxes = node.reshape(node.input(1), [-1, 1, 1, 7 if detected else 4])
-    places, inside = [], []
-    for axis, column in ((1, 4), (2, 3)) if detected else ((1, 0), (2, 1)):
-        last = node.linear(node.cast(node.size(x, axis), np.float32), 1, -1)
-        start, end = (node.slice(boxes, 3, c, c + 1) for c in (column, column + 2))
-        count = size[axis - 1]
-        steps = np.arange(count, dtype=np.float32) if count > 1 else np.full(1, 0.5, np.float32)
-        span = node.apply("multiply", node.apply("subtract", end, start), last)
-        step = node.apply("divide", span, float(max(count - 1, 1)))
-        way = node.apply("multiply", step, node.constant(steps.reshape(-1, *[1] * (3 - axis))))
-        place = node.apply("add", node.apply("multiply", start, last), way)
-        places.append(node.apply("minimum", node.apply("maximum", place, 0.0), last))
-        inside.append(node.apply("equal", place, places[-1]))
-    rows, columns = places
-    if not detected:  # The pictures are sampled as one tall one.
-        tops = node.apply("multiply", node.vector_at(2), node.size(x, 1))
-        rows = node.apply("add", rows, node.reshape(node.cast(tops, np.float32), [-1, 1, 1, 1]))
-    shape = node.join(node.size(boxes, 0), size, [1])
-    grid = node.concat(3, *(node.add(layers.Expand(), part, shape) for part in (columns, rows)))
-    tall = node.transpose(node.reshape(x, [1, -1], node.shape(x, 2)), 0, 3, 1, 2)
-    layer = layers.GridSample(border=Border.BORDER, units=GridUnits.PIXELS)
-    samples = node.add(layer, tall, node.reshape(grid, [1, -1, size[1], 2]))
-    y = node.reshape(node.transpose(samples, 0, 2, 3, 1), [-1, *size], node.size(x, 3))
-    return y if detected else node.apply("where", node.apply("and", *inside), y, outside)
+    pictures = None if detected else node.raw(2)
+    return compositions.crop_and_resize(node, x, node.input(1), pictures, size, outside)
 
 
 @operator(*(f"NonMaxSuppressionV{version}" for version in (2, 3, 4, 5)))

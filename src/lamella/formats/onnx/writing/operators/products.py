@@ -77,9 +77,11 @@ def _for_each_head(draft: Draft, x: Value, q: Value) -> Value:
 @writes(layers.LinearAttention)
 def linear_attention(draft: Draft, layer: layers.LinearAttention, *inputs: Value) -> list[Value]:
     q, k, v, state, decay, *rate = inputs
-    queries, keys, values = (x.known_size(2, "the number of heads") for x in (q, k, v))
-    if keys != values and (queries != keys):
-        k, keys = draft.add("Gather", k, np.arange(values) * keys // values, axis=2), values
+    queries, keys, values = (x.size(2) for x in (q, k, v))
+    if queries is None or values is None:
+        return _heads_as_samples(draft, layer, *inputs)
+    if keys is None or keys not in (queries, values):
+        k, keys = _with_heads(draft, k, draft.value([values]), 2), values
     if queries < keys:
         q, queries = draft.add("Gather", q, np.arange(keys) * queries // keys, axis=2), keys
     tokens, head_size = draft.add("Shape", v, end=3), draft.size(q, 3)
@@ -106,3 +108,41 @@ def linear_attention(draft: Draft, layer: layers.LinearAttention, *inputs: Value
         update_rule="gated_delta" if rate else "gated",
     )
     return [regrouped(y, max(queries, values), -1), *states]
+
+
+def _heads_as_samples(draft: Draft, layer: layers.LinearAttention, *inputs: Value) -> list[Value]:
+    """ONNX needs a fixed number of heads, so each of an open number becomes a sample with one."""
+    q, k, v, state, decay, *rate = inputs
+    batch, values, depth = draft.size(v, 0), draft.size(v, 2), draft.size(q, 3)
+    tokens, heads = draft.add("Shape", v, end=3), draft.add("Max", draft.size(q, 2), values)
+
+    def folded(x: Value, axis: int = 2, rank: int = 4) -> Value:
+        x = _with_heads(draft, x, heads, axis)
+        x = draft.add("Transpose", x, perm=[0, axis, 3 - axis, *range(3, rank)])
+        shape = draft.join(draft.add("Mul", batch, heads), draft.add("Shape", x, start=2))
+        y = draft.add("Unsqueeze", draft.add("Reshape", x, shape, allowzero=1), [axis])
+        y.shape = tuple(1 if place == axis else None for place in range(rank))
+        return y
+
+    def unfolded(y: Value, count: Value, axis: int, rank: int) -> Value:
+        y = draft.add("Squeeze", y, [axis])
+        shape = draft.join(batch, heads, draft.add("Shape", y, start=1))
+        y = draft.add("Reshape", y, shape, allowzero=1)
+        y = draft.add("Transpose", y, perm=[0, axis, 3 - axis, *range(3, rank)])
+        return _with_heads(draft, y, count, axis)
+
+    outputs = linear_attention(
+        draft,
+        layer,
+        *map(folded, (q, k, v)),
+        folded(draft.add("Expand", state, draft.join(batch, values, depth, draft.size(v, 3))), 1),
+        folded(draft.add("Expand", decay, draft.join(tokens, depth))),
+        *(folded(draft.add("Expand", x, tokens), rank=3) for x in rate),
+    )
+    return list(map(unfolded, outputs, (heads, values, values), (2, 1, 2), (4, 4, 5)))
+
+
+def _with_heads(draft: Draft, x: Value, count: Value, axis: int) -> Value:
+    """`x` with its heads repeated, or with the repeats left out, so that there are `count`."""
+    places = draft.add("Mul", draft.count_to(count), draft.size(x, axis))
+    return draft.add("Gather", x, draft.add("Div", places, count), axis=axis)
