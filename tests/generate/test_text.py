@@ -75,6 +75,28 @@ def test_a_long_prompt_goes_in_chunks_and_gives_one_row_of_logits(tmp_path, monk
     assert shapes == [(367, 1), (367, 1), (366, 1), (1, 1)]
 
 
+def test_a_graph_whose_mask_fits_no_second_chunk_reads_the_prompt_whole(tmp_path, monkeypatch):
+    """As the genai builder writes it where it has no GroupQueryAttention."""
+    monkeypatch.setattr(decoder, "CHUNK", 4)
+    graph = onnx.load(path := write_folder(tmp_path) / "model.onnx")
+    nodes = {node.output[0]: node for node in graph.graph.node}
+    nodes["every"].input[1] = "count"  # The mask is now [new, new].
+    onnx.save(graph, path)
+    assert list(quickly(tmp_path).tokens(PROMPT, max_tokens=5)) == greedy(PROMPT, 5)
+
+
+def test_each_of_three_streams_of_positions_gets_the_texts(tmp_path, expected):
+    graph = onnx.load(path := write_folder(tmp_path) / "model.onnx")
+    three = onnx.helper.make_tensor_value_info("position_ids", onnx.TensorProto.INT64, [3, 1, "N"])
+    graph.graph.input[2].CopyFrom(three)
+    (at,) = (node for node in graph.graph.node if node.output == ["at"])
+    at.CopyFrom(
+        onnx.helper.make_node("ReduceMin", ["position_ids"], ["at"], axes=[0, 1], keepdims=0)
+    )
+    onnx.save(graph, path)
+    assert list(quickly(tmp_path).tokens(PROMPT, max_tokens=12)) == expected
+
+
 def test_streams_are_independent_on_any_threads(model, expected):
     a, b = (model.tokens(prompt, max_tokens=12) for prompt in (PROMPT, [1, 2]))
     with ThreadPoolExecutor(3) as pool:

@@ -85,6 +85,7 @@ class Decoding:
     def __init__(self, decoder: Decoder, encoded: Mapping[str, Array]) -> None:
         self._decoder, self._given = decoder, dict(encoded)
         self._session = decoder.engine.session() if decoder.has_cache else None
+        self._takes_one = decoder.takes_one
         self.tokens: list[int] = []
 
     def feed(self, tokens: Sequence[int]) -> Array:
@@ -97,13 +98,20 @@ class Decoding:
         while session and past < end:
             chunks = -(-(end - past) // decoder.chunk)
             count = -(-(end - past) // chunks)
-            if decoder.takes_one and decoder.chunk > 1:
+            if self._takes_one and decoder.chunk > 1:
                 count = 1 if past else end
             if decoder.first and not past:
                 outputs = self._run(decoder.first, 0, count)
                 self._hand_over(outputs, session)
             else:
-                outputs = self._run(session, past, past + count)
+                try:
+                    outputs = self._run(session, past, past + count)
+                except InputError:
+                    if not past or count == 1:
+                        raise
+                    # Some graphs' causal mask fits only a whole prompt, or one later token.
+                    session.reset()
+                    self._takes_one, past, count = True, 0, 0
             past += count
         logits: Array = outputs["logits"].reshape(-1).astype(np.float32, copy=False)
         return logits
