@@ -143,6 +143,7 @@ def test_bad_arguments_are_refused_before_the_first_segment(reciting):
         ({"audio": "missing.wav"}, "no such file"),
         ({"audio": np.stack([audio, audio])}, r"shape \[2, 16000\]"),
         ({"audio": audio * np.nan}, "NaN"),
+        ({"audio": audio * 32767}, "16-bit values / 32768"),
         ({"audio": audio.astype(np.int32)}, "is int32"),
         ({"audio": b"RIFF"}, "cannot transcribe this bytes"),
         ({"audio": audio, "language": "French"}, "it has en, fr"),

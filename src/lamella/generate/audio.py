@@ -14,6 +14,7 @@ from lamella.generate.extra import importing
 from lamella.graph import Array
 
 Audio: TypeAlias = str | os.PathLike[str] | Array
+_LOUDEST = 100  # A mix may pass full scale, but floats beyond this are integers that were cast.
 
 
 class Recording:
@@ -63,6 +64,10 @@ def _checked(audio: object, rate: int) -> Array:
         samples = samples.astype(np.float32, copy=False).reshape(-1)
     if not np.isfinite(samples).all():
         raise InputError("the audio holds NaN or infinity; pass floats from -1 to 1")
+    if (peak := max(samples.max(initial=0), -samples.min(initial=0))) > _LOUDEST:
+        raise InputError(
+            f"the audio reaches {peak:g}; pass floats from -1 to 1, such as 16-bit values / 32768"
+        )
     return samples
 
 
