@@ -43,6 +43,12 @@ def test_a_seed_repeats_and_a_full_context_is_told(lamella):
     assert "end of the model's context" in lamella(f"{GENERATE} Hi --raw --context-length 4").err
 
 
+def test_a_closed_standard_input_is_no_prompt(lamella, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    code, _, err = lamella("generate chat")
+    assert code == 1 and "give a prompt" in err
+
+
 def test_a_terminal_gets_no_control_characters(lamella, monkeypatch):
     monkeypatch.setattr(TextModel, "decode", lambda *_, **__: ["\x1b[2J\ta\n"])
     assert lamella(f"{GENERATE} Hi").out == "\x1b[2J\ta\n\n"

@@ -54,7 +54,7 @@ def generate(
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out; drop one")
     if prompt == "-":
-        if sys.stdin.isatty():
+        if sys.stdin is None or sys.stdin.isatty():
             raise InputError("give a prompt after the model, or pipe one in")
         prompt = decode(sys.stdin.buffer.read()).removesuffix("\n")
 
