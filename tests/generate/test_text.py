@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
@@ -18,6 +19,7 @@ from tests.support.language_models import (
     END,
     START,
     VOCABULARY,
+    WIDTH,
     byte_tokenizer,
     greedy,
     write_folder,
@@ -83,6 +85,37 @@ def test_a_graph_whose_mask_fits_no_second_chunk_reads_the_prompt_whole(tmp_path
     nodes["every"].input[1] = "count"  # The mask is now [new, new].
     onnx.save(graph, path)
     assert list(quickly(tmp_path).tokens(PROMPT, max_tokens=5)) == greedy(PROMPT, 5)
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_a_cache_is_made_again_where_the_keys_change_with_the_length(tmp_path, monkeypatch, stated):
+    """As LongRoPE's do. The graph's branch says at what length, or else the configuration."""
+    monkeypatch.setattr(decoder, "CHUNK", 3)
+    choice = """If(long) <then_branch = t () => (float a) {a = Constant <value_float = -1.0> ()},
+                          else_branch = e () => (float b) {b = Constant <value_float = 1.0> ()}>"""
+    switch = onnx.parser.parse_graph(f"""g () => () {{
+        length = Size(attention_mask)
+        nine = Constant <value_int = 9> ()
+        long = Greater(length, nine)
+        plus = Constant <value_float = 1.0> ()
+        minus = Neg(plus)
+        sign = {"Where(long, minus, plus)" if stated else choice}
+        signed = Mul(wk, sign)}}""")
+    write_folder(tmp_path, original_max_position_embeddings=9 if stated else None)
+    graph = onnx.load(path := tmp_path / "model.onnx")
+    next(node for node in graph.graph.node if node.output == ["key"]).input[1] = "signed"
+    for node in reversed(switch.node):
+        graph.graph.node.insert(0, node)
+    onnx.save(graph, path)
+
+    oracle, tokens = onnxruntime.InferenceSession(path), list(PROMPT)
+    while (count := len(tokens)) < 18:
+        values = [tokens], [[1] * count], [[*range(count)]], np.zeros((1, 1, 0, WIDTH), np.float32)
+        feed = {x.name: value for x, value in zip(oracle.get_inputs(), values, strict=True)}
+        tokens.append(int(oracle.run(["logits"], feed)[0][0, -1].argmax()))
+    model = quickly(tmp_path)
+    for given in (7, 12):
+        assert list(model.tokens(tokens[:given], max_tokens=6)) == tokens[given : given + 6]
 
 
 def test_each_of_three_streams_of_positions_gets_the_texts(tmp_path, expected):

@@ -13,6 +13,7 @@ from lamella.errors import InputError, UnsupportedError
 from lamella.generate.folder import Folder
 from lamella.graph import Array, TensorSpec
 from lamella.runtime import Engine, Session
+from lamella.runtime.carrying import SWITCHES
 from lamella.runtime.compiler import compile_for_sessions
 
 # A long prompt goes in chunks of at most this many tokens. That bounds the activations, and is
@@ -61,6 +62,9 @@ class Decoder:
         # A graph that was exported for later tokens alone has no causal mask among them.
         self.takes_one = bool(self.first) or "use_cache_branch" in inputs or shape[-1] == 1
         self.chunk = 1 if shape[-1] == 1 and not self.first else CHUNK
+        # LongRoPE (Ding et al., 2024) rotates every key differently once a text passes a length.
+        self.switches = [*map(int, self.engine.metadata.properties[SWITCHES].split())]
+        self.switches += folder.numbers("original_max_position_embeddings")
         size = next((x.shape or [None])[-1] for x in self.engine.outputs if x.name == "logits")
         self.vocabulary = size if isinstance(size, int) else folder.number("vocab_size")
 
@@ -95,9 +99,13 @@ class Decoding:
         self.tokens += tokens
         if session is None:
             outputs, past = self._run(decoder.engine, 0, end), end
+        first = max((n + 1 for n in decoder.switches if n < end and decoder.chunk > 1), default=0)
+        if session and 0 < past < first:  # What is in the cache is for a shorter text.
+            session.reset()
+            past = 0
         while session and past < end:
             chunks = -(-(end - past) // decoder.chunk)
-            count = -(-(end - past) // chunks)
+            count = max(-(-(end - past) // chunks), first - past)
             if self._takes_one and decoder.chunk > 1:
                 count = 1 if past else end
             if decoder.first and not past:

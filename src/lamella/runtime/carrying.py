@@ -29,6 +29,7 @@ from lamella.runtime.updates import Appends, log_scatters
 from lamella.runtime.variables import open_variables
 from lamella.text import suggestion
 
+SWITCHES = "lamella.switching_lengths"
 _PAST_NAMES = ("past_key_values", "past")  # What takes the place of "present" in an input's name.
 
 
@@ -118,6 +119,16 @@ def keep_last_position(network: Network, names: Sequence[str]) -> None:
         edge.inputs[0].connect(Edit(source.layer).add(layers.Slice(), source, [-1], [2**62], [1]))
         if edge.shape and len(edge.shape) > 1:
             edge.shape = (edge.shape[0], 1, *edge.shape[2:])
+
+
+def note_switching_lengths(network: Network) -> None:
+    """List in the property `SWITCHES` the lengths beyond which a decoder takes another branch."""
+    tests = (layer.sources[0].layer for layer in network if isinstance(layer, layers.If))
+    greater = (x for x in tests if isinstance(x, layers.Elementwise) and x.operation == "greater")
+    bounds = (constant_value(test.sources[-1]) for test in greater)
+    lengths = {x.item() for x in bounds if x is not None and x.size == 1 and x.dtype.kind == "i"}
+    # A bound of 0 or 1 tells a prompt from a later token.
+    network.metadata.properties[SWITCHES] = " ".join(str(n) for n in sorted(lengths) if n > 1)
 
 
 def _usual_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:

@@ -24,7 +24,7 @@ from lamella.graph.overridable import overridable_constants
 from lamella.graph.validation import check_limits
 from lamella.limits import Limits, budget, checked
 from lamella.runtime.ahead import Compiled
-from lamella.runtime.carrying import keep_last_position
+from lamella.runtime.carrying import keep_last_position, note_switching_lengths
 from lamella.runtime.edges import Shapes
 from lamella.runtime.engine import Engine, plan_for_sessions, plan_imported
 from lamella.runtime.exports import remember
@@ -93,6 +93,7 @@ def compile(
                 compiled = plan_imported(pipeline, network, progress)
             else:
                 keep_last_position(network, last_positions)
+                note_switching_lengths(network)
                 compiled = plan_for_sessions(pipeline, network, None, progress, needs_state=False)
             tidy()  # What planning has left, before storing adds to it.
             return compiled
