@@ -43,6 +43,7 @@ def runs(library, model):
     return [
         session.run(None, {"x": X}),
         session.run([], {"x": X[:1]}),
+        session.run(None, {"x": X, "token_type_ids": None}),
         session.run(["best", "kept"], {"x": X.tolist()}),
         session.run(
             output_names=["best"], input_feed={"x": value}, run_options=library.RunOptions()

@@ -16,6 +16,8 @@ from lamella.ort.options import GraphOptimizationLevel, RunOptions, SessionOptio
 from lamella.ort.providers import BACKENDS, Providers, options_of, usable_providers
 from lamella.ort.values import IOBinding, NodeArg, OrtValue, node_arg
 
+_SPECIAL = {OrtValue, type(None)}  # As in onnxruntime, None is no feed, whatever its name.
+
 
 class ModelMetadata(NamedTuple):
     producer_name: str
@@ -98,8 +100,11 @@ class InferenceSession:
         if run_options is not None:
             with until_terminated(run_options):
                 return InferenceSession.run(self, output_names, input_feed)
-        if isinstance(input_feed, Mapping) and OrtValue in map(type, input_feed.values()):
-            input_feed = {k: v.numpy() if type(v) is OrtValue else v for k, v in input_feed.items()}
+        if isinstance(input_feed, Mapping) and not _SPECIAL.isdisjoint(
+            map(type, input_feed.values())
+        ):
+            given = ((name, x) for name, x in input_feed.items() if x is not None)
+            input_feed = {name: x.numpy() if type(x) is OrtValue else x for name, x in given}
         try:
             outputs = self.engine.run(input_feed)
         except LamellaError as error:
