@@ -174,6 +174,9 @@ def test_the_configuration_forces_and_bars_tokens(tmp_path, expected):
         return list(quickly(write_folder(tmp_path, **config)).tokens(prompt))
 
     assert expected[0] not in tokens(PROMPT, suppress_tokens=[expected[0]])
+    assert expected[0] not in tokens(PROMPT, bad_words_ids=[[expected[0]]])
+    first, second, *_ = tokens(PROMPT, bad_words_ids=[expected[:2], [END, expected[0]]])
+    assert first == expected[0] and second != expected[1]
     assert tokens(PROMPT, eos_token_id=expected[0]) == []
     assert tokens(PROMPT, eos_token_id=expected[0], min_length=len(PROMPT) + 1)
     assert tokens([START], forced_bos_token_id=7)[:4] == [7, *greedy([START, 7], 3)]

@@ -144,9 +144,11 @@ class TextModel:
         suppressed, ends = self._valid("suppress_tokens"), self._valid("eos_token_id")
         forced, shortest = self._valid("forced_bos_token_id"), folder.number("min_length") or 0
         gram, new = folder.number("no_repeat_ngram_size"), self._opening or prompt
+        phrases = self._barred_phrases()
         for _ in range(count):
             logits, tokens = decoding.feed(new), decoding.tokens
             barred = suppressed + (ends if len(tokens) < shortest else [])
+            barred += [x[-1] for x in phrases if tokens[len(tokens) - len(x) + 1 :] == x[:-1]]
             if barred := barred + (_repeating(tokens, gram) if gram else []):
                 logits[barred] = -np.inf
             is_forced = forced and len(tokens) == 1
@@ -154,6 +156,13 @@ class TextModel:
             if new[0] in stops:
                 return
             yield new[0]
+
+    def _barred_phrases(self) -> list[list[int]]:
+        """As in transformers, an end token alone is never among them."""
+        listed = self._folder.config.get("bad_words_ids")
+        listed = listed if isinstance(listed, list) else []
+        phrases = (self._checked(x, "bad_words_ids") for x in listed)
+        return [x for x in phrases if x and (x[1:] or x[0] not in self.stop_tokens)]
 
     def _sampling(self, given: Mapping[str, Any]) -> Sampling:
         config = self._folder.config
