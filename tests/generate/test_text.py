@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from lamella import InputError, ModelError, UnsupportedError
 from lamella.generate import TextModel, decoder
+from lamella.generate.folder import Folder
 from tests.support.agreement import parse
 from tests.support.language_models import (
     CONTEXT,
@@ -266,6 +267,23 @@ def test_the_genai_builders_configuration_names_the_graph(tmp_path, expected):
     text = json.dumps({"model": own, "search": {"do_sample": False, "temperature": 1.0}})
     (tmp_path / "genai_config.json").write_text(text, encoding="utf-16")
     assert list(quickly(tmp_path).tokens(PROMPT)) == expected[:3]
+
+
+def test_the_genai_builders_two_graphs_have_variants(tmp_path):
+    roles = {"encoder": "encoder_model", "decoder": "decoder_model"}
+    write_folder(tmp_path, {f"{x}{end}.onnx": roles[x] for x in roles for end in ("", "_q4")})
+    named = {x: {"filename": f"{x}.onnx"} for x in roles}
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": named}))
+    for folder, end in [
+        (Folder(tmp_path), ""),
+        (Folder(tmp_path / "decoder.onnx"), ""),
+        (Folder(tmp_path, "q4"), "_q4"),
+        (Folder(tmp_path / "encoder_q4.onnx"), "_q4"),
+    ]:
+        last, _, first = folder.graphs()
+        assert (first.name, last.name) == (f"encoder{end}.onnx", f"decoder{end}.onnx")
+    with pytest.raises(ModelError, match=r"has no decoder_q8\.onnx"):
+        quickly(tmp_path, variant="q8")
 
 
 def test_the_hub_gives_only_the_chosen_files_and_works_offline(tmp_path, monkeypatch, expected):

@@ -123,9 +123,10 @@ class Folder:
 
     def graphs(self) -> Graphs:
         decoder, encoder = (_table(self._genai, x).get("filename") for x in ("decoder", "encoder"))
+        if isinstance(decoder, str) and isinstance(encoder, str):
+            return self._genai_pair(decoder, encoder)
         if isinstance(decoder, str) and not self._chosen and self._variant is None:
-            before = self.require(encoder) if isinstance(encoder, str) else None
-            return Graphs(self.require(decoder), None, before)
+            return Graphs(self.require(decoder))
         roles = self._roles()
         order = ("decoder_model_merged", "model", "decoder_with_past_model", "decoder_model")
         role = next((x for x in order if x in roles), None)
@@ -141,6 +142,18 @@ class Folder:
             path("decoder_model") if role == "decoder_with_past_model" else None,
             path("encoder_model") if has_encoder else None,
         )
+
+    def _genai_pair(self, decoder: str, encoder: str) -> Graphs:
+        """The builder's two graphs, whose variants are named as in decoder_q4.onnx."""
+        stems = [name.removesuffix(".onnx") for name in (decoder, encoder)]
+        ending = f"_{self._variant}.onnx" if self._variant else ".onnx"
+        if self._chosen:
+            self.require(self._chosen, f"its graphs are {decoder} and {encoder}")
+            endings = (self._chosen.removeprefix(x) for x in stems)
+            ending = min(endings, key=len)
+        names = (decoder, encoder) if ending == ".onnx" else (stem + ending for stem in stems)
+        last, first = map(self.require, names)
+        return Graphs(last, None, first)
 
     def _roles(self) -> dict[str, str]:
         """The chosen variant's graphs, by their roles."""
