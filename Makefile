@@ -14,7 +14,7 @@ LOWEST_TESTS := tests/cli tests/images tests/batch/test_cluster.py tests/formats
 	tests/formats/onnx/operators/test_casts.py tests/formats/tflite/test_options.py \
 	tests/formats/openvino/test_models.py tests/backends/opencl tests/backends/openvino \
 	tests/backends/halide/test_schedule_file.py tests/backends/cuda/test_host_code.py \
-	tests/generate/test_text.py tests/generate/test_audio.py
+	tests/generate/test_text.py tests/generate/test_audio.py tests/formats/onnx/operators/test_text.py
 
 .PHONY: help demo detect demo-web test test-slow test-lowest test-arm lint bench startup agreement
 .NOTPARALLEL:  # Two installers must not write to one environment.

@@ -1,6 +1,8 @@
 """Layers on strings, which are arrays of Python objects, and on tokens."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from enum import StrEnum, auto
 from typing import Any
 
@@ -86,21 +88,32 @@ class StringNormalizer(BuiltIn):
 
 
 class RegexMatch(BuiltIn):
-    r"""Whether each whole string matches `pattern`. In RE2's syntax, \w, \d and \s are ASCII."""
+    r"""Whether each whole string matches `pattern`. \w, \d and \s are ASCII.
+
+    The syntax is RE2's, or Python's for what that lacks, such as lookarounds.
+    """
 
     pattern: str
 
     def describe(self, inputs: Descriptions) -> list[TensorDescription]:
         common_type(inputs, "s")
-        self.compiled()
+        self.matcher()
         return [TensorDescription(inputs[0].shape, np.dtype(np.bool_))]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
-        matches = map(self.compiled().fullmatch, map(_utf8, inputs[0].flat))
+        matches = map(self.matcher(), inputs[0].flat)
         return [np.array([match is not None for match in matches], bool).reshape(inputs[0].shape)]
 
-    def compiled(self) -> Any:
-        return _expression(self.pattern)
+    def matcher(self) -> Callable[[str], object]:
+        try:
+            expression = _expression(self.pattern)
+        except UnsupportedError:
+            # Stored networks may have such patterns. Python would misread a class like [[:alpha:]].
+            with suppress(re.error, OverflowError, RecursionError):
+                if not re.search(r"\[.*\[:\^?[a-z]+:\]", self.pattern):
+                    return re.compile(self.pattern, re.ASCII).fullmatch
+            raise
+        return lambda text: expression.fullmatch(_utf8(text))
 
 
 class Tokenizer(BuiltIn):

@@ -45,7 +45,15 @@ def test_patterns_are_re2s(pattern):
     assert_agrees(g.model(g.RegexFullMatch(x, pattern=pattern)), g.feed)
 
 
-@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=a)a", "("])
+@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=.a).."])
+def test_patterns_may_use_what_only_python_has(pattern):
+    g = Graph(20)
+    model = g.model(g.RegexFullMatch(strings(g, "aa", "ab"), pattern=pattern))
+    (matches,) = lamella.compile(model).run(g.feed).values()
+    assert matches.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("pattern", ["(?=a)[[:alpha:]]", "("])
 def test_other_patterns_are_refused(pattern):
     g = Graph(20)
     with pytest.raises(lamella.UnsupportedError, match="pattern"):

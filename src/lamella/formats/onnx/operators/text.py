@@ -34,7 +34,7 @@ def string_normalizer(node: OnnxNode) -> Outputs:
 @operator("RegexFullMatch")
 def regex_full_match(node: OnnxNode) -> Outputs:
     layer = layers.RegexMatch(node.text("pattern", ""))
-    layer.compiled()  # So that a pattern which cannot run is listed with the other blockers.
+    layer.matcher()  # So that a pattern which cannot run is listed with the other blockers.
     return node.add(layer, node.input(0))
 
 
@@ -49,7 +49,7 @@ def tokenizer(node: OnnxNode) -> Outputs:
         node.text("pad_value"),
         node.flag("mark"),
     )
-    layer.compiled()
+    layer.matcher()
     return node.add(layer, node.input(0))
 
 
