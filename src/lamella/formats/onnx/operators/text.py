@@ -49,7 +49,7 @@ def tokenizer(node: OnnxNode) -> Outputs:
         node.text("pad_value"),
         node.flag("mark"),
     )
-    layer.matcher()
+    layer.compiled()
     return node.add(layer, node.input(0))
 
 
