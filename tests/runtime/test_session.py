@@ -338,3 +338,29 @@ def test_a_forked_process_goes_on_from_its_own_copy():
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     oracle.check(session, tokens(1))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "scaled = Neg(old) new = Concat <axis = 1> (scaled, x)",
+        "new = Concat <axis = -2> (x, old)",
+        """turned = Transpose <perm = [0, 2, 1]> (old) also = Transpose <perm = [0, 2, 1]> (x)
+        both = Concat <axis = 2> (turned, also) new = Transpose <perm = [0, 2, 1]> (both)""",
+        """first = Constant <value_ints = [-2]> () last = Constant <value_ints = [99]> ()
+        axis = Constant <value_ints = [1]> () kept = Slice(old, first, last, axis)
+        new = Concat <axis = 1> (kept, x)""",
+    ],
+)
+def test_state_that_gains_entries_starts_empty(update):
+    model = parse(f"""m (float[B, 1, 4] x, float[B, L, 4] old)
+        => (float[B, 1, 4] y, float[B, M, 4] new) {{
+        {update} y = ReduceLogSumExp <axes = [1]> (new) }}""")
+    session, oracle = (
+        lamella.compile(model).session({"new": "old"}),
+        onnxruntime.InferenceSession(model),
+    )
+    state = np.zeros((3, 0, 4), np.float32)
+    for x in np.random.default_rng(0).standard_normal((4, 3, 1, 4), np.float32):
+        y, state = oracle.run(None, {"x": x, "old": state})
+        assert_same([session.run({"x": x})["y"], session.state["old"]], [y, state], 1e-5)

@@ -24,6 +24,7 @@ from lamella.graph import (
     constant_value,
 )
 from lamella.graph.rewriter import Edit
+from lamella.layers.elementwise import Pointwise
 from lamella.runtime.journal import Log
 from lamella.runtime.updates import Appends, log_scatters
 from lamella.runtime.variables import open_variables
@@ -31,6 +32,7 @@ from lamella.text import suggestion
 
 SWITCHES = "lamella.switching_lengths"
 _PAST_NAMES = ("past_key_values", "past")  # What takes the place of "present" in an input's name.
+_KEEP_AXES = (layers.Identity, layers.Cast, layers.Dequantize, layers.Slice)
 
 
 class Carried(NamedTuple):
@@ -48,6 +50,7 @@ class Carried(NamedTuple):
     is_windowed: bool = False  # Whether it drops its oldest entries.
     shifts: int | None = None  # If the session drops them: this output says how, with the next.
     updates: Sequence[int] = ()  # The GUIDs of the layers that may write to it in place.
+    joined_axis: int | None = None  # Along which it gains entries, though not as a plain cache.
 
     @property
     def is_of_encoder(self) -> bool:
@@ -99,6 +102,8 @@ def _carry(
     edges = network.inputs.index(start), network.outputs.index(end)
     is_windowed = axis is not None and _is_excerpt(end.sources[0])
     state = Carried(spec, *edges, axis, may_move and bool(axis), is_windowed=is_windowed)
+    if axis is None and not is_scattered:
+        state = state._replace(joined_axis=_joined_axis(start))
     if not may_move or state.is_of_encoder:
         return state
     if axis is None:
@@ -204,3 +209,26 @@ def _growing_axis(edge: Input) -> int | None:
     axes += [-2] if is_cache and not any(word in edge.name for word in ("encoder", "cross")) else []
     valid = (axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape))
     return next((axis for axis in valid if not isinstance(shape[axis], int)), None)
+
+
+def _joined_axis(edge: Input) -> int | None:
+    """An open axis along which a Concat joins the state, after any layers that keep its axes."""
+    shape = edge.shape or ()
+    seen, pending = set[OutputSlot](), [(edge.outputs[0], tuple(range(len(shape))))]
+    while pending:
+        slot, axes = pending.pop()  # For each of the tensor's axes, which of the state's it is.
+        for reader in () if slot in seen else slot.readers:
+            layer, index = reader.layer, reader.index
+            if isinstance(layer, layers.Concat) and -len(axes) <= layer.axis < len(axes):
+                if axes[layer.axis] and not isinstance(shape[axes[layer.axis]], int):
+                    return axes[layer.axis]
+            elif isinstance(layer, layers.Transpose):
+                order = layer.permutation or range(len(axes))[::-1]
+                if sorted(order) == list(range(len(axes))):
+                    pending.append((layer.outputs[0], tuple(axes[axis] for axis in order)))
+            elif isinstance(layer, layers.Loop) and 2 <= index < 2 + layer.carried:
+                pending.append((layer.outputs[index - 2], axes))
+            elif isinstance(layer, Pointwise) or (isinstance(layer, _KEEP_AXES) and not index):
+                pending.append((layer.outputs[0], axes))
+        seen.add(slot)
+    return None

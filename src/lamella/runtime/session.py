@@ -268,6 +268,8 @@ def _zeros(state: Carried, sizes: Mapping[Any, int], batch: int) -> Array:
         raise InputError(f"{state.spec.name!r} has no declared shape; assign its first `state`")
     shape = [size if isinstance(size, int) else sizes.get(size, batch) for size in state.spec.shape]
     axis = -2 if state.is_of_encoder and len(shape) > 2 else state.axis
+    if state.joined_axis is not None and state.spec.shape[state.joined_axis] not in sizes:
+        axis = state.joined_axis
     if axis is not None and not isinstance(state.spec.shape[axis], int):
         shape[axis] = 0
     return np.zeros(shape, state.spec.dtype)
