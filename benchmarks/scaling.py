@@ -38,6 +38,7 @@ from lamella.backends.cpu.program import BoundCpuProgram
 from lamella.backends.cpu.table import Entry, run_task
 from lamella.backends.cpu.target import host_target
 from lamella.host import usable_cores
+from lamella.runtime.native.runner import NativeRunner
 
 COUNTS = (2, 4, 8, 16, 32)
 _ROUNDS, _SHORT_STEPS, _SECONDS = 9, 100, 0.25
@@ -85,12 +86,13 @@ def barrier_seconds(cores: int) -> float:
 
 @contextmanager
 def _walking(walk: Callable[..., int]) -> Iterator[None]:
-    """Put this in place of the native walk. A repeated run would otherwise go around it."""
+    """Put this in place of the native walk. Repeats and the virtual machine would go around it."""
     none = program._NO_REPEAT
     never = property(lambda _: none, lambda workspace, _: vars(workspace).update(repeat=none))
     with (
         mock.patch.object(program._Workspace, "repeat", never, create=True),
         mock.patch.object(BoundCpuProgram, "walk", walk),
+        mock.patch.object(NativeRunner, "run", return_value=None),
     ):
         yield
 

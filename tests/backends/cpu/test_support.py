@@ -13,6 +13,7 @@ from lamella.graph import BuiltIn, ControlFlow, TensorDescription, describe_laye
 from lamella.layers.containers import CONTAINERS
 
 TEXT = {"CategoryMap", "Debug", "RegexMatch", "StringConcat", "StringNormalizer", "StringSplit"}
+TEXT |= {"MurmurHash", "Tokenizer"}
 IN_PYTHON = TEXT | {"MapToVector", "MapValues", "ZipMap", "Multinomial", "Random", "ImageDecoder"}
 # Planning replaces these, or refuses the model.
 NEVER_RUN = {"Assign", "Variable", "Merge", "Switch", "TreeEnsemble", "StandIn"}

@@ -93,7 +93,7 @@ def test_an_unknown_operator_is_passed_on_as_it_was():
     model = onnx.load_from_string(
         parse("""
         g (float[2, 2] x) => (float[2, 2] y) {
-            scaled = com.microsoft.Inverse(x)
+            scaled = com.microsoft.SampleOp(x)
             y = HardSwish(scaled)
         }""")
     )
