@@ -288,6 +288,8 @@ LONG_WORK = {
         import ctypes, operator
         from functools import partial
         from lamella.backends.cpu.pool import the_pool
+        from lamella.runtime.native.runner import NativeRunner
+        NativeRunner.run = lambda *arguments: None  # As for fixed sizes.
         g = Graph()
         x = y = g.input(("side", 2), ("side", 2))
         for _ in range(150):
@@ -304,6 +306,22 @@ LONG_WORK = {
         def stopped():
             assert engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
             return 0 < steps[1] < 150
+    """,
+    "run on the virtual machine": """
+        from lamella.runtime.native.runner import Pause, _Running
+        g = Graph()
+        x = y = g.input(("side", 2), ("side", 2))
+        for _ in range(150):
+            y = y @ x
+        engine = lamella.compile(g.model(y), backends=["cpu"], threads=1)
+        attend = _Running._attend
+        def signalled(vm, pipeline, pause):
+            if pause == Pause.CLOCK:
+                signal.raise_signal(signal.SIGINT)
+            attend(vm, pipeline, pause)
+        _Running._attend = signalled
+        work = lambda: engine.run({"x0": np.eye(2000, dtype=np.float32)})
+        stopped = lambda: engine.run({"x0": np.eye(2)})[y.name].tolist() == [[1, 0], [0, 1]]
     """,
 }
 

@@ -166,8 +166,7 @@ def tiny_model(folder, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision"), [("GptOss", "int4"), ("Qwen3.5", "fp32")])
 def test_the_genai_builders_models_give_its_tokens(tmp_path, name, precision):
-    import onnxruntime_genai as genai
-
+    genai = pytest.importorskip("onnxruntime_genai")  # From the extra `bench`.
     source, built = str(tmp_path / "source"), str(tmp_path / "built")
     tiny_model(source, name)
     options = ["-i", source, "-o", built, "-p", precision, "-e", "cpu", "-c", str(tmp_path)]

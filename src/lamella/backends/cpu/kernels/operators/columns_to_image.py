@@ -35,8 +35,10 @@ def sum_windows(builder: CpuBuilder, layer: ColumnsToImage, inputs: Sequence[Vie
 
 def _write(code: Kernel, x: View, y: View, axes: Sequence[WindowAxis], dtype: DType) -> None:
     *upper, last = axes
-    width, stride = code.target.lanes, last.stride if last.stride <= _MOST_STRIDE else 1
+    width, stride, pre = code.target.lanes, last.stride, last.pre
     whole, covered = Lanes(width, width), maximum(last.reach, last.pre + last.size)
+    if stride > _MOST_STRIDE:  # The padding may be as long, so the row is held without it.
+        stride, pre, covered = 1, 0, last.size
     pitch = round_up(ceil_divide(covered, stride), width) + width  # Of one phase.
     phases = code.scratch(pitch * stride, dtype)
     line = code.scratch(pitch * stride, dtype) if stride > 1 else phases
@@ -54,12 +56,13 @@ def _write(code: Kernel, x: View, y: View, axes: Sequence[WindowAxis], dtype: DT
                 run = code.pointer(x) + dot([sample, number], code.sizes(x.strides[:2]))
                 run += windows_above * code.size(last.output)
                 shift = tap * last.dilation
-                sums = phases + shift % stride * code.size(pitch) + shift // stride
                 if stride < last.stride:
                     for at in code.range(code.size(last.output)):
-                        total = sums + at * last.stride
-                        total.store(total.load() + (run + at).load())
+                        column = code.integer(at * last.stride + shift - code.size(last.pre))
+                        for _ in code.when((column >= 0) & (column < code.size(last.size))):
+                            (phases + column).store((phases + column).load() + (run + at).load())
                     continue
+                sums = phases + shift % stride * code.size(pitch) + shift // stride
                 for at, lanes in code.vectors(code.size(last.output)):
                     (sums + at).store((sums + at).load(whole) + (run + at).load(lanes))
         if stride > 1:
@@ -73,7 +76,7 @@ def _write(code: Kernel, x: View, y: View, axes: Sequence[WindowAxis], dtype: DT
             )
         target = code.pointer(y) + dot(row, code.sizes(y.strides[:-1]))
         for at, lanes in code.vectors(code.size(last.size)):
-            (target + at).store((line + code.size(last.pre) + at).load(whole), lanes)
+            (target + at).store((line + code.size(pre) + at).load(whole), lanes)
         counter.advance()
 
 
