@@ -67,7 +67,7 @@ def one_round(options, engines) -> dict[str, dict[str, float]]:
     """Each figure comes from a new process. Lamella's first finds its cache empty."""
     results = {}
     for engine in engines:
-        with tempfile.TemporaryDirectory() as cache:
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as empty:
 
             def work(job, *numbers, engine=engine, cache=cache):
                 arguments = job, engine, options.models / TIMED, options.threads, *numbers
@@ -75,6 +75,8 @@ def one_round(options, engines) -> dict[str, dict[str, float]]:
 
             figures = {"cold": work("first_text")[0]}
             figures["warm"] = median(work("first_text")[0] for _ in range(3))
+            compiling = work("rates", SHORT, 2 * SHORT, options.tokens, cache=empty)[1]
+            figures["cold peak"] = json.loads(compiling)["short peak"]
             if engine == "lamella":
                 work("rates", SHORT, options.context, 2)  # Any other plan is made here.
             results[engine] = figures | json.loads(
@@ -102,6 +104,7 @@ def speed(options) -> str:
         "prompt": (f"a prompt of {options.context} tokens", "{:.0f} tokens/s"),
         **{f"{x} share": (f"share of bandwidth after {n}", "{:.0%}") for x, n in contexts.items()},
         **{f"{x} peak": (f"peak memory after {n}", "{:.0f} MB") for x, n in contexts.items()},
+        "cold peak": (f"peak memory after {SHORT}, cold start", "{:.0f} MB"),
         "warm": ("first token, warm start", "{:.2f} s"),
         "cold": ("first token, cold start", "{:.2f} s"),
     }
