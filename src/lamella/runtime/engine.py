@@ -30,7 +30,7 @@ from lamella.runtime.options import Options
 from lamella.runtime.pipeline import Pipeline
 from lamella.runtime.placement import Fallback
 from lamella.runtime.session import Session
-from lamella.runtime.shortcut import OpenShortcut, Shortcut, shortcut_for
+from lamella.runtime.shortcut import AnyShortcut, shortcut_for
 from lamella.runtime.stored import StoredEngine
 from lamella.stopping import Stop, holding
 
@@ -68,7 +68,7 @@ class Engine:
         stored: StoredEngine | None = None,
     ) -> None:
         self._compiled, self._options, self._stored = compiled, options, stored
-        self._shortcut: Shortcut | OpenShortcut | None = None  # For the latest run.
+        self._shortcut: AnyShortcut | None = None  # For the latest run.
         self._aliases = Aliases.of(compiled.metadata, compiled.inputs, compiled.outputs)
         self._overridable = frozenset(spec.name for spec in compiled.metadata.overridable)
         self._variants = LruCache[Engine](_MOST_VARIANTS)  # By the overridable inputs that are fed.
@@ -248,7 +248,7 @@ class Engine:
                 self._plan_ahead(values)
             if DeviceTensor not in map(type, values):
                 results = executor.run(pipeline, plans, values, times)
-                self._shortcut = shortcut_for(self._compiled, values)
+                self._shortcut = shortcut_for(self._compiled, values, self._shortcut)
                 return results
             backend = backend_for_devices(inputs, values, pipeline.backends)
             results = executor.run(pipeline, plans, values, times, backend)

@@ -11,11 +11,13 @@ from lamella.backends.reference import ReferenceProgram
 from lamella.errors import INTERNAL_ERRORS
 from lamella.graph import Array, DType
 from lamella.layers import Gather, ZipMap
+from lamella.lru import LruCache
 from lamella.runtime import executor
 from lamella.runtime.ahead import Compiled
 from lamella.runtime.inputs import check_conditions, check_shape
 from lamella.runtime.plan import BoundPlan, Runner
 
+_MOST_SHAPES = 64
 _REPEATS_TO_BIND = 16  # By then the machine has cost about as much more as binding will.
 _SHORT_RUN = 5e-4  # Seconds. In a longer run, the machine's share is under 1%.
 
@@ -101,7 +103,34 @@ class OpenShortcut:
         return dict(zip(self._names, results, strict=True))
 
 
-def shortcut_for(compiled: Compiled, values: list[Any]) -> Shortcut | OpenShortcut | None:
+class ShortcutsByShape:
+    """For open sizes that Python binds, as a classifier's are: the shortcuts of the latest ones."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._plans, self._names = compiled.plans, [spec.name for spec in compiled.inputs]
+        self._known = LruCache[tuple[Shortcut, BoundPlan]](_MOST_SHAPES)
+
+    def add(self, shortcut: Shortcut, bound: BoundPlan, values: list[Array]) -> None:
+        self._known.put(tuple(x.shape for x in values), (shortcut, bound))
+        self._latest = shortcut
+
+    def run(self, given: Mapping[str, Any]) -> dict[str, Any] | None:
+        if (outputs := self._latest.run(given)) is not None or type(given) is not dict:
+            return outputs
+        values = [given.get(name) for name in self._names]
+        known = self._known.get(tuple([x.shape for x in values if type(x) is np.ndarray]))
+        if known is None:
+            return None
+        self._latest, self._plans.latest = known
+        return known[0].run(given)
+
+
+AnyShortcut: TypeAlias = Shortcut | OpenShortcut | ShortcutsByShape
+
+
+def shortcut_for(
+    compiled: Compiled, values: list[Any], earlier: AnyShortcut | None
+) -> AnyShortcut | None:
     """For checked values that have just been run, if native code chooses the plan, or shapes do."""
     plans = compiled.plans
     if any(type(x) is not np.ndarray for x in values) or plans.carried:
@@ -109,7 +138,12 @@ def shortcut_for(compiled: Compiled, values: list[Any]) -> Shortcut | OpenShortc
     if (runner := plans.runner) and runner.is_usable:
         return OpenShortcut(compiled, runner, values)
     bound = None if plans.wanted else plans.bound.get(tuple((x.shape, x.dtype) for x in values))
-    return bound and _bound_shortcut(compiled, bound, values)
+    shortcut = bound and _bound_shortcut(compiled, bound, values)
+    if not (bound and shortcut and bound.plan.has_open_sizes):
+        return shortcut
+    shortcuts = earlier if isinstance(earlier, ShortcutsByShape) else ShortcutsByShape(compiled)
+    shortcuts.add(shortcut, bound, values)
+    return shortcuts
 
 
 def _bound_shortcut(compiled: Compiled, bound: BoundPlan, values: list[Array]) -> Shortcut | None:

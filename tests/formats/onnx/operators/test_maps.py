@@ -1,4 +1,5 @@
 import pickle
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -8,6 +9,7 @@ from onnx import TensorProto, helper
 import lamella
 import lamella.ort
 from lamella.cli import main
+from lamella.runtime import executor
 from tests.support.agreement import assert_same, parse
 from tests.support.machine_learning import check, model_of, normal
 from tests.support.saving import in_onnxruntime
@@ -43,6 +45,9 @@ def test_a_classifier_takes_the_shortcut(model, backends):
         assert_same(list(engine.run({"x": x}).values()), in_onnxruntime(model, {"x": x}), 1e-6)
         assert engine._shortcut is not None
     assert engine.run({"x": normal(0, 2)})["chances"] == []
+    with mock.patch.object(executor, "run", side_effect=AssertionError):
+        for x in (normal(1, 2), normal(5, 2), -normal(1, 2)):
+            assert_same(list(engine.run({"x": x}).values()), in_onnxruntime(model, {"x": x}), 1e-6)
 
 
 @pytest.mark.parametrize("model", [NUMBERED, NAMED])
