@@ -13,7 +13,7 @@ import numpy as np
 from lamella.graph import Constant, Layer, Network, OutputSlot
 from lamella.sizes import Traced
 
-_REACH = 64  # Layers, to either side. No pattern is longer.
+_REACH = 64  # Layers, to either side. A difference beyond that can only cost a rewrite.
 
 
 def roles_in(network: Network) -> dict[Layer, int]:
@@ -28,21 +28,21 @@ def roles_in(network: Network) -> dict[Layer, int]:
     numbers: dict[Hashable, int] = {}
     kinds: dict[OutputSlot, int] = {}  # What makes each tensor, and what it looks like.
     last_use: dict[OutputSlot, int] = {}
-    text = array("i")
+    signatures = array("i")  # A number for each layer's kind and wiring.
     for place, layer in enumerate(layers):
-        word: list[Hashable] = [kind := numbers.setdefault(_kind(layer), len(numbers))]
+        signature: list[Hashable] = [kind := numbers.setdefault(_kind(layer), len(numbers))]
         for source in layer.sources:
             if source not in kinds:
                 kinds[source] = numbers.setdefault(_kind(source.layer), len(numbers))
             distance = min(place - last_use.get(source, place), _REACH)
-            word += (kinds[source], source.index, distance)
+            signature += (kinds[source], source.index, distance)
             last_use[source] = place
         for slot in layer.outputs:
             kinds[slot], last_use[slot] = kind, place
-        text.append(numbers.setdefault(tuple(word), len(numbers)))
+        signatures.append(numbers.setdefault(tuple(signature), len(numbers)))
     return {
         layers[place]: numbers.setdefault(
-            text[place - _REACH : place + _REACH + 1].tobytes(), len(numbers)
+            signatures[place - _REACH : place + _REACH + 1].tobytes(), len(numbers)
         )
         for place in range(_REACH, len(layers) - _REACH)
     }

@@ -5,13 +5,14 @@ only move its end. Transposes at the network's edges give the layers the axes th
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lamella import layers
-from lamella.errors import InputError, UnsupportedError
+from lamella.errors import InputError, ModelError, UnsupportedError
 from lamella.graph import (
     Array,
     Input,
@@ -223,8 +224,8 @@ def _joined_axis(edge: Input) -> int | None:
                 if axes[layer.axis] and not isinstance(shape[axes[layer.axis]], int):
                     return axes[layer.axis]
             elif isinstance(layer, layers.Transpose):
-                order = layer.permutation or range(len(axes))[::-1]
-                if sorted(order) == list(range(len(axes))):
+                with suppress(ModelError):  # Broadcasting has changed the rank.
+                    order = layer.order(len(axes))
                     pending.append((layer.outputs[0], tuple(axes[axis] for axis in order)))
             elif isinstance(layer, layers.Loop) and 2 <= index < 2 + layer.carried:
                 pending.append((layer.outputs[index - 2], axes))

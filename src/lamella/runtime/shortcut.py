@@ -29,7 +29,7 @@ class Shortcut(NamedTuple):
     """A run that was one native call, for inputs like those that passed its checks."""
 
     forms: Sequence[tuple[str, tuple[int, ...], DType]]  # In the order that the program reads them.
-    program: Callable[[list[Array], None], list[Any] | None]
+    program: Callable[[list[Array], None], list[Any]]
     # Each one's name, and the place among the program's outputs of the array that it is or labels.
     outputs: Sequence[tuple[str, int, Labelling | None]]
 
@@ -46,8 +46,6 @@ class Shortcut(NamedTuple):
             values.append(x)
         try:
             results, named = program(values, None), {}
-            if results is None:
-                return None
             for name, place, label in outputs:
                 named[name] = results[place] if label is None else label(results[place])
         except (MemoryError, IndexError):  # The full path explains it.
@@ -88,19 +86,24 @@ class OpenShortcut:
             check_conditions(metadata, inputs, values)
             self._shapes, self._repeats = shapes, 0
         self._repeats += 1
-        start = perf_counter()
+        start = perf_counter() if self._repeats >= _REPEATS_TO_BIND else None
         try:
             results = self._runner.run(pipeline, plans, values)
         except (*INTERNAL_ERRORS, MemoryError, RecursionError):  # The full path explains it.
             return None
         if results is None:
             return None
-        if self._repeats >= _REPEATS_TO_BIND and perf_counter() - start < _SHORT_RUN:
+        if start is not None:
             self._repeats = 0
-            if not (plans.wanted or plans.plans[0].needs_steering):
-                plans.latest = executor.bound_plan(pipeline, plans, values)
-                self._bound = _bound_shortcut(self._compiled, plans.latest, values)
+            if perf_counter() - start < _SHORT_RUN:
+                self._bind(values)
         return dict(zip(self._names, results, strict=True))
+
+    def _bind(self, values: list[Array]) -> None:
+        pipeline, plans = self._compiled[:2]
+        if not (plans.wanted or any(plan.needs_steering for plan in plans.plans)):
+            plans.latest = bound = executor.bound_plan(pipeline, plans, values)
+            self._bound = _bound_shortcut(self._compiled, bound, values)
 
 
 class ShortcutsByShape:
